@@ -1,0 +1,54 @@
+"""The ``tff-secagg`` command.
+
+Each subcommand is a module with ``add_parser(subparsers)``, which sets the default
+``run``. It imports nothing heavy until it runs, so that ``--help`` is quick.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+from tff_secagg.errors import SecAggError
+
+_COMMANDS = [
+    "setup",
+]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    args = _parser().parse_args(argv)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        status: int = args.run(args)
+    except KeyboardInterrupt:
+        print("\ntff-secagg: interrupted", file=sys.stderr)
+        return 130
+    except (SecAggError, OSError) as error:
+        print(f"tff-secagg: error: {_describe(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tff-secagg",
+        description="Real secure aggregation for TensorFlow Federated simulations.",
+    )
+    version = importlib.metadata.version("tff-secagg")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
+    return parser

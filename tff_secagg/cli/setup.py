@@ -1,0 +1,26 @@
+"""``tff-secagg setup``: add TensorFlow Federated to this environment."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from tff_secagg import install
+from tff_secagg.tff_support import TFF_VERSION
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "setup",
+        help="add TensorFlow Federated, which pip cannot resolve",
+        description=f"Install the TensorFlow Federated {TFF_VERSION} wheel, checked "
+        "against its hash and without its dependencies, unless it is there already.",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    if not install.has_tff():
+        install.install_tff()
+    print(f"TensorFlow Federated {TFF_VERSION} is installed.")
+    return 0

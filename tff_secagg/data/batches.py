@@ -1,0 +1,98 @@
+"""Minibatches of named, row-aligned arrays."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tff_secagg.data.checks import (
+    Array,
+    Seed,
+    aligned_arrays,
+    check_count,
+    seed_sequence,
+)
+from tff_secagg.errors import InputError
+
+
+class Batches:
+    """Batches that each map the arrays' names to the same rows of every array.
+
+    Each pass is one epoch: it samples without replacement, in a new order.
+
+    >>> [batch["y"].tolist() for batch in Batches({"y": range(5)}, 2, shuffle=False)]
+    [[0, 1], [2, 3], [4]]
+
+    Args:
+        named_arrays: Arrays with one row for each example.
+        batch_size: The rows in a batch.
+        shuffle: If false, rows come in their own order.
+        seed: Fixes the order of every epoch. Several integers, such as a run's seed, a
+            round and a client, make one seed. ``None`` draws a new one.
+        last: A short last batch is kept (``"keep"``), left out (``"drop"``) or filled
+            with the epoch's first rows (``"pad"``).
+    """
+
+    def __init__(
+        self,
+        named_arrays: Mapping[str, ArrayLike],
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: Seed = 0,
+        last: Literal["keep", "drop", "pad"] = "keep",
+    ) -> None:
+        self._arrays = aligned_arrays(named_arrays)
+        self._rows = len(next(iter(self._arrays.values())))
+        self._batch_size = check_count("batch_size", batch_size)
+        if last not in ("keep", "drop", "pad"):
+            raise InputError(f"last must be 'keep', 'drop' or 'pad', not {last!r}.")
+        if last != "keep" and batch_size > self._rows:
+            raise InputError(
+                f"{self._rows} rows cannot fill a batch_size of {batch_size}. Lower "
+                "it, or use last='keep'."
+            )
+        self._shuffle = shuffle
+        self._last = last
+        self._random = np.random.default_rng(seed_sequence(seed))
+
+    def __len__(self) -> int:
+        full, rest = divmod(self._rows, self._batch_size)
+        return full + (rest > 0 and self._last != "drop")
+
+    def __iter__(self) -> Iterator[collections.OrderedDict[str, Array]]:
+        order, size = self._next_order(), self._batch_size
+        return (self._take(order[i : i + size]) for i in range(0, len(order), size))
+
+    def to_dataset(self, epochs: int = 1) -> Any:
+        """Return the next ``epochs`` epochs as a ``tf.data.Dataset``.
+
+        Every pass over that dataset gives the same batches. Their first dimension is
+        unknown, whatever the number of rows, so all clients' datasets have one type.
+        """
+        import tensorflow as tf
+
+        datasets = [
+            tf.data.Dataset.from_tensor_slices(self._take(self._next_order())).batch(
+                self._batch_size
+            )
+            for _ in range(check_count("epochs", epochs))
+        ]
+        return functools.reduce(tf.data.Dataset.concatenate, datasets)
+
+    def _next_order(self) -> Array:
+        rows = self._rows
+        order = self._random.permutation(rows) if self._shuffle else np.arange(rows)
+        if self._last == "keep":
+            return order
+        return np.resize(order, len(self) * self._batch_size)
+
+    def _take(self, rows: Array) -> collections.OrderedDict[str, Array]:
+        return collections.OrderedDict(
+            (name, array[rows]) for name, array in self._arrays.items()
+        )

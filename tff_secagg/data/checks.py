@@ -1,0 +1,64 @@
+"""Checks and limits that the data tools share."""
+
+from __future__ import annotations
+
+import collections
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tff_secagg.errors import InputError
+
+MAX_VALUES = 2**29  # 2 GiB of float32.
+MAX_TABLE_BYTES = 2**28
+
+Array = NDArray[Any]
+Seed = int | Sequence[int] | None
+
+
+def check_count(name: str, value: Any) -> int:
+    """Return ``value`` if it is a whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def seed_sequence(seed: Seed) -> np.random.SeedSequence:
+    try:
+        return np.random.SeedSequence(seed)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"seed must be a whole number from 0 up, or several, not {seed!r}."
+        ) from None
+
+
+def aligned_arrays(named_arrays: Any) -> collections.OrderedDict[str, Array]:
+    """Return the named arrays, which must have the same, positive number of rows."""
+    if not isinstance(named_arrays, Mapping) and not hasattr(named_arrays, "columns"):
+        raise InputError(
+            "Expected a mapping from names to arrays, such as {'x': x, 'y': y}, not "
+            f"{type(named_arrays).__name__}."
+        )
+    arrays = collections.OrderedDict(
+        (name, np.asarray(array)) for name, array in named_arrays.items()
+    )
+    if not arrays:
+        raise InputError("No arrays were given. Pass at least one, such as {'x': x}.")
+    for name, array in arrays.items():
+        if array.ndim == 0:
+            raise InputError(f"{name!r} is a single value, not an array of rows.")
+    lengths = {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name!r} has {n}" for name, n in lengths.items())
+        raise InputError(f"The arrays must have the same length, but {listed} rows.")
+    if not any(lengths.values()):
+        raise InputError("The arrays are empty: they have no rows.")
+    return arrays
+
+
+def plain_name(name: str) -> str:
+    """Return a name as it is compared: case, spaces, _ and - make no difference."""
+    return "".join(name.casefold().replace("_", " ").replace("-", " ").split())

@@ -1,0 +1,99 @@
+"""Labelled examples in memory, and their held-out split."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from tff_secagg.data.checks import Array, Seed, aligned_arrays, seed_sequence
+from tff_secagg.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Examples:
+    """Features and class labels, one row for each example.
+
+    Attributes:
+        x: The features.
+        y: Each row's class, as a position in ``classes``.
+        classes: The classes' names; by default "0", "1" and so on.
+        clients: The name of each row's client, if the data has them.
+        columns: The features' names, if the data came from a table.
+        held_out: True for the rows of the data's own test part, if it has one.
+    """
+
+    x: Array
+    y: Array
+    classes: tuple[str, ...] = ()
+    clients: Array | None = None
+    columns: tuple[str, ...] | None = None
+    held_out: Array | None = None
+
+    def __post_init__(self) -> None:
+        for name, array in aligned_arrays(self._by_row()).items():
+            object.__setattr__(self, name, array)
+        if self.y.ndim != 1 or self.y.dtype.kind not in "iu" or self.y.min() < 0:
+            raise InputError("y must hold one class number, from 0 up, for each row.")
+        needed = int(self.y.max()) + 1
+        if not self.classes:
+            object.__setattr__(self, "classes", tuple(map(str, range(needed))))
+        if needed > len(self.classes):
+            raise InputError(
+                f"y holds class {needed - 1}, but {len(self.classes)} are named."
+            )
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __repr__(self) -> str:
+        shape, classes = self.x.shape[1:], len(self.classes)
+        return f"<Examples: {len(self)} rows of shape {shape}, {classes} classes>"
+
+    def arrays(self) -> collections.OrderedDict[str, Array]:
+        """Return ``x`` and ``y`` by name, as ``Batches`` and TFF's models take them."""
+        return collections.OrderedDict(x=self.x, y=self.y)
+
+    def _by_row(self) -> dict[str, Any]:
+        fields = {n: getattr(self, n) for n in ("x", "y", "clients", "held_out")}
+        return {name: array for name, array in fields.items() if array is not None}
+
+    def _take(self, rows: Array) -> Examples:
+        taken = {name: array[rows] for name, array in self._by_row().items()}
+        return dataclasses.replace(self, **(taken | {"held_out": None}))
+
+
+def held_out_split(
+    examples: Examples, fraction: float = 0.2, *, seed: Seed = 0
+) -> tuple[Examples, Examples]:
+    """Return the examples to train on and those to test on.
+
+    Data that has its own test part keeps it. Otherwise ``fraction`` of each class is
+    drawn, as nearly as its size allows, and every class keeps a row to train on.
+    """
+    if not 0 < fraction < 1:
+        raise InputError(f"The held-out fraction must be in (0, 1), not {fraction}.")
+    held_out = examples.held_out
+    if held_out is None:
+        held_out = _draw_stratified(examples.y, fraction, seed)
+    held_out = held_out.astype(bool)
+    if not held_out.any():
+        raise InputError(
+            f"{len(examples)} examples of {len(examples.classes)} classes are too few "
+            "to hold any out. Is the label the right column?"
+        )
+    return examples._take(~held_out), examples._take(held_out)
+
+
+def _draw_stratified(labels: Array, fraction: float, seed: Seed) -> Array:
+    order = np.random.default_rng(seed_sequence(seed)).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    first_of_class = np.unique(labels[order], return_index=True)[1]
+    spare = np.delete(order, first_of_class)
+    count = min(max(round(fraction * len(labels)), 1), len(spare))
+    held_out = np.zeros(len(labels), bool)
+    # Even steps through rows sorted by class take each class in proportion.
+    held_out[spare[(2 * np.arange(count) + 1) * len(spare) // max(2 * count, 1)]] = True
+    return held_out

@@ -1,0 +1,131 @@
+"""Horizontal partitions: each row goes to exactly one client, and none has no rows.
+
+Each takes ``Examples`` or a mapping of row-aligned arrays whose labels are called "y",
+and returns a ``tff.simulation.datasets.ClientData`` whose elements have those names.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tff_secagg.data.checks import (
+    Array,
+    Seed,
+    aligned_arrays,
+    check_count,
+    seed_sequence,
+)
+from tff_secagg.data.examples import Examples
+from tff_secagg.data.labels import client_names, natural_order
+from tff_secagg.errors import InputError
+
+if TYPE_CHECKING:
+    from tff_secagg.data.client_data import Partition
+
+Rows = Examples | Mapping[str, ArrayLike]
+
+
+def partition_iid(examples: Rows, clients: int, *, seed: Seed = 0) -> Partition:
+    """Deal the rows out at random, in sizes that differ by at most one."""
+    arrays = _arrays(examples)
+    order = _shuffled(arrays, clients, np.random.default_rng(seed_sequence(seed)))
+    return _numbered(arrays, np.array_split(order, clients))
+
+
+def partition_dirichlet(
+    examples: Rows, clients: int, *, alpha: float = 0.5, seed: Seed = 0
+) -> Partition:
+    """Share each class among the clients in proportions drawn from Dirichlet(alpha).
+
+    A small ``alpha`` leaves each client few classes, and sizes vary. A client that
+    draws nothing takes one row from the largest.
+    """
+    if not 0 < alpha < math.inf:
+        raise InputError(f"alpha must be positive and finite, not {alpha}.")
+    arrays, random = _arrays(examples), np.random.default_rng(seed_sequence(seed))
+    order = _shuffled(arrays, clients, random)
+    labels = _labels(arrays)[order]
+    owners = np.empty(len(order), int)
+    for label in range(labels.max() + 1):
+        rows = np.flatnonzero(labels == label)
+        sizes = random.multinomial(len(rows), random.dirichlet([alpha] * clients))
+        owners[rows] = np.repeat(np.arange(clients), sizes)
+    groups = [order[rows] for rows in _group(owners, clients)]
+    sizes = np.bincount(owners, minlength=clients)
+    for empty in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        groups[empty], groups[largest] = np.split(groups[largest], [1])
+        sizes[largest] -= 1
+    return _numbered(arrays, groups)
+
+
+def partition_shards(
+    examples: Rows, clients: int, *, shards_per_client: int = 2, seed: Seed = 0
+) -> Partition:
+    """Sort the rows by label, cut them into equal shards, and deal those at random."""
+    arrays, random = _arrays(examples), np.random.default_rng(seed_sequence(seed))
+    order = _shuffled(arrays, clients, random)
+    count = clients * check_count("shards_per_client", shards_per_client)
+    if count > len(order):
+        raise InputError(f"{len(order)} rows are too few for {count} shards.")
+    by_label = order[np.argsort(_labels(arrays)[order], kind="stable")]
+    shards = np.array_split(by_label, count)
+    hands = random.permutation(count).reshape(clients, shards_per_client)
+    groups = [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+    return _numbered(arrays, [random.permutation(rows) for rows in groups])
+
+
+def partition_by_client(examples: Rows, clients: ArrayLike | None = None) -> Partition:
+    """Give each row to the client that ``clients``, or else the data, names for it."""
+    if clients is None and isinstance(examples, Examples):
+        clients = examples.clients
+    if clients is None:
+        raise InputError("The data names no clients. Name their column with --client.")
+    arrays = _arrays(examples)
+    column = aligned_arrays({"rows": next(iter(arrays.values())), "clients": clients})
+    named = client_names(column["clients"], lambda row: f"Row {row}")
+    names, owners = np.unique(named, return_inverse=True)
+    groups = dict(zip(names.tolist(), _group(owners, len(names)), strict=True))
+    return _partition(arrays, {n: groups[n] for n in sorted(groups, key=natural_order)})
+
+
+def _arrays(examples: Rows) -> Mapping[str, Array]:
+    if isinstance(examples, Examples):
+        return examples.arrays()
+    return aligned_arrays(examples)
+
+
+def _labels(arrays: Mapping[str, Array]) -> Array:
+    if "y" not in arrays:
+        raise InputError(f"Call the labels 'y'. The arrays are: {list(arrays)}.")
+    return np.unique(arrays["y"], axis=0, return_inverse=True)[1]
+
+
+def _shuffled(
+    arrays: Mapping[str, Array], clients: int, random: np.random.Generator
+) -> Array:
+    rows = len(next(iter(arrays.values())))
+    if check_count("clients", clients) > rows:
+        raise InputError(f"{rows} rows are too few for {clients} clients.")
+    return random.permutation(rows)
+
+
+def _group(owners: Array, clients: int) -> list[Array]:
+    ends = np.cumsum(np.bincount(owners, minlength=clients))
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])
+
+
+def _numbered(arrays: Mapping[str, Array], groups: Sequence[Array]) -> Partition:
+    width = len(str(len(groups) - 1))  # So that the ids sort as their numbers do.
+    return _partition(arrays, {f"{i:0{width}}": rows for i, rows in enumerate(groups)})
+
+
+def _partition(arrays: Mapping[str, Array], rows: Mapping[str, Array]) -> Partition:
+    from tff_secagg.data.client_data import Partition  # Imports TFF.
+
+    return Partition(arrays, rows)

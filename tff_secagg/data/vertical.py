@@ -1,0 +1,168 @@
+"""Vertical partitions: each owner holds a slice of every example."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tff_secagg.data.checks import Array, aligned_arrays, check_count
+from tff_secagg.data.examples import Examples
+from tff_secagg.errors import InputError
+
+Owners = int | Sequence[str] | Mapping[str, Sequence[str | int]]
+
+
+def vertical_split(
+    array: Any, owners: Owners, axis: int = -1, *, label: str | None = None
+) -> Any:
+    """Return a dict from each owner to its slice of every example along ``axis``.
+
+    >>> slices = vertical_split(np.zeros((5, 28, 28)), ["a", "b", "c"])
+    >>> [part.shape[-1] for part in slices.values()]
+    [9, 9, 10]
+
+    Args:
+        array: An array, or named columns (a DataFrame or a mapping). Data with labels
+            gives a pair of the dict and the labels: ``Examples``, a pair ``(x, y)``, or
+            names that include ``label``. A stream of any of these, such as ``Batches``,
+            gives a stream with one result for each batch.
+        owners: Their names, or how many there are: the slices are equal, and the last
+            owner also takes the remainder. Or a mapping from each owner to its columns,
+            by name or by position.
+        axis: The axis to cut, counting the examples' own as 0.
+        label: The name of the labels; by default "y" or "label" if there is one.
+    """
+    owned = _owned_columns(owners)
+
+    def split(batch: Any) -> Any:
+        features, names, labels = _unpack(batch, label)
+        slices = _cut(features, names, owned, axis)
+        if labels is None:
+            return slices
+        if axis % features.ndim == 0:
+            raise InputError(f"Axis {axis} runs over the examples, not their features.")
+        return slices, aligned_arrays({"features": features, "labels": labels})[
+            "labels"
+        ]
+
+    if not _is_stream(array):
+        return split(array)
+    return map(split, array) if isinstance(array, Iterator) else _Stream(array, split)
+
+
+class _Stream:
+    """Splits each batch as it comes, for as many epochs as the source allows."""
+
+    def __init__(self, batches: Any, split: Callable[[Any], Any]) -> None:
+        self._batches = batches
+        self._split = split
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._split, self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+def _is_stream(source: Any) -> bool:
+    if isinstance(source, list):  # A list of rows is an array.
+        return not source or (
+            isinstance(source[0], Mapping | Examples)
+            or (isinstance(source[0], tuple) and np.ndim(source[0][0]) > 0)
+            or getattr(source[0], "ndim", 0) > 1
+        )
+    is_batch = isinstance(source, Mapping | tuple | str) or hasattr(source, "__array__")
+    return isinstance(source, Iterable) and not is_batch
+
+
+def _owned_columns(owners: Owners) -> dict[str, Sequence[str | int] | None]:
+    if isinstance(owners, str):
+        owners = [owners]
+    if not isinstance(owners, Iterable):
+        owners = [f"owner_{index}" for index in range(check_count("owners", owners))]
+    names = list(owners)
+    if not names:
+        raise InputError("There must be at least one owner.")
+    if len(set(names)) < len(names):
+        raise InputError(f"An owner is repeated in {names}.")
+    return dict(owners) if isinstance(owners, Mapping) else dict.fromkeys(names)
+
+
+def _unpack(batch: Any, label: str | None) -> tuple[Array, Sequence[str], Any]:
+    """Return the features, their names if they have any, and the labels or None."""
+    if isinstance(batch, Examples):
+        return batch.x, batch.columns or (), batch.y
+    if isinstance(batch, tuple) and len(batch) == 2:
+        features, names, _ = _unpack(batch[0], None)
+        return features, names, batch[1]
+    if not isinstance(batch, Mapping) and not hasattr(batch, "columns"):
+        if label is not None:
+            raise InputError(f"A bare array has no column {label!r}. Pass (x, y).")
+        return np.asarray(batch), (), None
+    columns = aligned_arrays(batch)
+    if label is None:
+        label = next((name for name in ("label", "y") if name in columns), None)
+    elif label not in columns:
+        raise InputError(f"There is no label {label!r} among {list(columns)}.")
+    labels = None if label is None else columns.pop(label)
+    arrays = list(columns.values())
+    if len(arrays) == 1 and arrays[0].ndim > 1:
+        return arrays[0], (), labels
+    if not arrays or any(array.ndim > 1 for array in arrays):
+        raise InputError(
+            f"Expected one array of features or several columns, not {list(columns)}. "
+            "If one of them holds the labels, name it with label=."
+        )
+    # Objects keep each column's own type, where stacking would make numbers text.
+    mixed = any(array.dtype.kind not in "biuf" for array in arrays)
+    return np.stack(arrays, 1, dtype=object if mixed else None), list(columns), labels
+
+
+def _cut(
+    features: Array,
+    names: Sequence[str],
+    owned: Mapping[str, Sequence[str | int] | None],
+    axis: int,
+) -> dict[str, Array]:
+    if not -features.ndim <= axis < features.ndim:
+        raise InputError(f"An array of shape {features.shape} has no axis {axis}.")
+    width = features.shape[axis]
+    if all(columns is None for columns in owned.values()):
+        if len(owned) > width:
+            raise InputError(f"{width} columns are too few for {len(owned)} owners.")
+        cuts = width // len(owned) * np.arange(1, len(owned))
+        return dict(zip(owned, np.split(features, cuts, axis), strict=True))
+    positions = {
+        owner: _positions(owner, columns, names, width)
+        for owner, columns in owned.items()
+    }
+    uses = collections.Counter(i for taken in positions.values() for i in taken)
+    for position, count in uses.items():
+        if count > 1:
+            column = names[position] if names else position
+            raise InputError(f"Column {column!r} is given out {count} times.")
+    return {owner: features.take(taken, axis) for owner, taken in positions.items()}
+
+
+def _positions(owner: str, columns: Any, names: Sequence[str], width: int) -> list[int]:
+    if isinstance(columns, slice):
+        columns = range(width)[columns]
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        columns = [columns]
+    positions = []
+    for column in columns:
+        if column in names:
+            positions.append(names.index(column))
+        elif isinstance(column, int | np.integer) and -width <= column < width:
+            positions.append(int(column) % width)
+        else:
+            known = list(names) or f"0 to {width - 1}"
+            raise InputError(
+                f"{owner!r} asks for column {column!r}, but the features are {known}."
+            )
+    if not positions:
+        raise InputError(f"{owner!r} has no columns.")
+    return positions
