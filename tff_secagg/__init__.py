@@ -10,14 +10,68 @@ from typing import TYPE_CHECKING
 from tff_secagg.tff_support import allow_deep_protos as _allow_deep_protos
 
 if TYPE_CHECKING:
+    from tff_secagg.aggregators.accounting import noise_for_epsilon as noise_for_epsilon
+    from tff_secagg.aggregators.accounting import total_epsilon as total_epsilon
+    from tff_secagg.aggregators.central import private_mean as private_mean
+    from tff_secagg.aggregators.distributed import (
+        distributed_private_mean as distributed_private_mean,
+    )
+    from tff_secagg.aggregators.factories import (
+        clip_and_zero_factory as clip_and_zero_factory,
+    )
+    from tff_secagg.aggregators.factories import clipping_factory as clipping_factory
+    from tff_secagg.aggregators.factories import (
+        federated_secure_mean as federated_secure_mean,
+    )
+    from tff_secagg.aggregators.factories import fixed_point_sum as fixed_point_sum
+    from tff_secagg.aggregators.factories import mean_factory as mean_factory
+    from tff_secagg.aggregators.factories import secure_mean as secure_mean
+    from tff_secagg.aggregators.factories import zeroing_factory as zeroing_factory
+    from tff_secagg.aggregators.metrics import secure_metrics as secure_metrics
+    from tff_secagg.aggregators.noisy_metrics import no_metrics as no_metrics
+    from tff_secagg.aggregators.noisy_metrics import private_metrics as private_metrics
+    from tff_secagg.aggregators.quantile import Quantile as Quantile
+    from tff_secagg.aggregators.query import private_query as private_query
     from tff_secagg.errors import InputError as InputError
     from tff_secagg.errors import RoundAborted as RoundAborted
     from tff_secagg.errors import SecAggError as SecAggError
+    from tff_secagg.network import Dropout as Dropout
+    from tff_secagg.network import log_sizes as log_sizes
+    from tff_secagg.network import secure_sum as secure_sum
+    from tff_secagg.protocols import Additive as Additive
+    from tff_secagg.protocols import Pairwise as Pairwise
+    from tff_secagg.protocols import Plaintext as Plaintext
+    from tff_secagg.protocols import ProtocolError as ProtocolError
+    from tff_secagg.protocols import Threshold as Threshold
 
 _EXPORTS = {
+    "Quantile": "aggregators.quantile",
+    "clip_and_zero_factory": "aggregators.factories",
+    "clipping_factory": "aggregators.factories",
+    "distributed_private_mean": "aggregators.distributed",
+    "federated_secure_mean": "aggregators.factories",
+    "fixed_point_sum": "aggregators.factories",
+    "mean_factory": "aggregators.factories",
+    "no_metrics": "aggregators.noisy_metrics",
+    "noise_for_epsilon": "aggregators.accounting",
+    "private_mean": "aggregators.central",
+    "private_metrics": "aggregators.noisy_metrics",
+    "private_query": "aggregators.query",
+    "secure_mean": "aggregators.factories",
+    "secure_metrics": "aggregators.metrics",
+    "total_epsilon": "aggregators.accounting",
+    "zeroing_factory": "aggregators.factories",
     "InputError": "errors",
     "RoundAborted": "errors",
     "SecAggError": "errors",
+    "Dropout": "network",
+    "log_sizes": "network",
+    "secure_sum": "network",
+    "Additive": "protocols",
+    "Pairwise": "protocols",
+    "Plaintext": "protocols",
+    "ProtocolError": "protocols",
+    "Threshold": "protocols",
 }
 __all__ = sorted(_EXPORTS)
 

@@ -1,0 +1,1 @@
+"""Modular arithmetic, bit packing, the mask generator, Shamir sharing and keys."""

@@ -1,0 +1,49 @@
+"""Key derivation (HKDF-SHA-256), key agreement (X25519) and encryption (AES-GCM)."""
+
+from __future__ import annotations
+
+import os
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric import x25519
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+KEY_BYTES = 32
+_NONCE_BYTES = 12
+ENCRYPTION_OVERHEAD = _NONCE_BYTES + 16
+_SHA256 = SHA256()
+
+
+def derive(secret: bytes, context: bytes) -> bytes:
+    """Returns a 256-bit key that is independent for each ``context``."""
+    return HKDF(_SHA256, KEY_BYTES, None, context).derive(secret)
+
+
+class KeyPair:
+    """The X25519 key pair of a 32-byte secret."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._private = x25519.X25519PrivateKey.from_private_bytes(secret)
+        self.public = self._private.public_key().public_bytes_raw()
+
+    def agree(self, public: bytes) -> bytes:
+        """Returns the shared secret. Raises ValueError for a low-order key."""
+        return self._private.exchange(x25519.X25519PublicKey.from_public_bytes(public))
+
+
+def encrypt(key: bytes, plaintext: bytes, context: bytes) -> bytes:
+    """Encrypts ``plaintext``, and authenticates ``context`` with it."""
+    nonce = os.urandom(_NONCE_BYTES)
+    return nonce + AESGCM(key).encrypt(nonce, plaintext, context)
+
+
+def decrypt(key: bytes, sealed: bytes, context: bytes) -> bytes:
+    """Undoes ``encrypt``. Raises ValueError if anything was changed."""
+    try:
+        return AESGCM(key).decrypt(
+            sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], context
+        )
+    except InvalidTag:
+        raise ValueError("the authentication tag is wrong") from None

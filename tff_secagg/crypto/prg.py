@@ -1,0 +1,33 @@
+"""The pseudorandom generator behind every mask and share: AES-256 in counter mode."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+SEED_BYTES = 32
+_ZEROS = memoryview(bytes(1 << 18))
+
+
+def new_seed() -> bytes:
+    """Returns 256 bits of operating-system entropy."""
+    return os.urandom(SEED_BYTES)
+
+
+class Prg:
+    """The AES-256-CTR keystream of a seed, read from front to back."""
+
+    def __init__(self, seed: bytes, counter: bytes = bytes(16)) -> None:
+        cipher = Cipher(algorithms.AES256(seed), modes.CTR(counter))
+        self._encrypt_into = cipher.encryptor().update_into
+
+    def fill(self, out: NDArray[Any]) -> None:
+        """Overwrites a contiguous, flat array with the next bytes of the stream."""
+        rest = out.data.cast("B")
+        while len(rest) > len(_ZEROS):
+            self._encrypt_into(_ZEROS, rest)
+            rest = rest[len(_ZEROS) :]
+        self._encrypt_into(_ZEROS[: len(rest)], rest)

@@ -1,0 +1,143 @@
+"""Vectors of integers modulo any number from 1 to 2⁶⁴."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tff_secagg.crypto import packing
+from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.prg import Prg, new_seed
+
+
+class Ring:
+    """Arithmetic modulo ``modulus`` on flat arrays of ``dtype``, in place.
+
+    Modulo a power of two the machine's own wrap-around does the arithmetic, and the
+    bits above the ring's width hold garbage until ``reduce`` or ``pack`` drops them.
+    """
+
+    def __init__(self, modulus: int) -> None:
+        if not 1 <= modulus <= 2**64:
+            raise ValueError(f"a modulus must be from 1 to 2**64, not {modulus}")
+        self.modulus = modulus
+        self.width = (modulus - 1).bit_length()
+        self.wraps = modulus == 1 << self.width
+        self.dtype: np.dtype[Any] = np.dtype("<u4" if self.width <= 32 else "<u8")
+        self._mask = self.dtype.type((1 << self.width) - 1)
+        self._modulus = self.dtype.type(0 if self.wraps else modulus)
+
+    def random(self, count: int) -> Array:
+        """Returns exactly uniform, reduced elements from fresh OS entropy."""
+        out = np.empty(count, self.dtype)
+        self.sample(Prg(new_seed()), out)
+        return self.reduce(out)
+
+    def sample(self, prg: Prg, out: Array) -> None:
+        """Fills ``out`` with exactly uniform elements, by rejection where needed."""
+        prg.fill(out)
+        if self.wraps:
+            return
+        out &= self._mask
+        rejected = np.flatnonzero(out >= self._modulus)
+        while len(rejected):
+            again = np.empty(len(rejected), self.dtype)
+            prg.fill(again)
+            again &= self._mask
+            out[rejected] = again
+            rejected = rejected[again >= self._modulus]
+
+    def add(self, total: Array, values: Array) -> None:
+        """``total += values``."""
+        if self.wraps:
+            total += values
+        else:
+            self.subtract(total, self._modulus - values)
+
+    def subtract(self, total: Array, values: Array) -> None:
+        """``total -= values``."""
+        if self.wraps:
+            total -= values
+        else:
+            borrowed = (total < values).astype(self.dtype)
+            borrowed *= self._modulus
+            total -= values
+            total += borrowed
+
+    def reduce(self, values: Array) -> Array:
+        """Brings the results of this ring's operations into [0, modulus)."""
+        if self.wraps:
+            values &= self._mask
+        return values
+
+    def packed_bits(self, count: int) -> int:
+        return count * self.width
+
+    def pack(self, values: Array) -> list[Array]:
+        return packing.pack(values, self.width)
+
+    def unpack(self, data: memoryview, out: Array) -> None:
+        packing.unpack(data, self.width, out)
+
+
+class MixedRing(Ring):
+    """A short vector whose every element has a power-of-two modulus of its own.
+
+    It lets a stage's many scalars share each NumPy call yet keep their own widths.
+    """
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__(2**64)
+        self._mask = np.array([(1 << width) - 1 for width in widths], self.dtype)
+        self._kept = np.flatnonzero(np.arange(64) < np.array(widths)[:, None])
+
+    def packed_bits(self, count: int) -> int:
+        return len(self._kept)
+
+    def pack(self, values: Array) -> list[Array]:
+        bits = np.unpackbits(values.view(np.uint8), bitorder="little")
+        return [np.packbits(bits[self._kept])]
+
+    def unpack(self, data: memoryview, out: Array) -> None:
+        bits = np.zeros(64 * len(out), np.uint8)
+        packed = np.frombuffer(data, np.uint8)
+        bits[self._kept] = np.unpackbits(packed, count=len(self._kept))
+        out[:] = np.packbits(bits, bitorder="little").view(self.dtype)
+
+
+def remainder(values: Array, modulus: int) -> Array:
+    """Returns integers of any type and sign modulo ``modulus``, as ``uint64``."""
+    if modulus & (modulus - 1) == 0:
+        return values.astype(np.uint64) & np.uint64(modulus - 1)
+    if values.dtype.kind == "i" and modulus < 2**63:
+        return np.mod(values.astype(np.int64), modulus).view(np.uint64)
+    wide, divisor = values.astype(np.uint64), np.uint64(modulus)
+    if values.dtype.kind == "i":
+        return np.where(values < 0, wide + divisor, wide)
+    # NumPy divides by a scalar several times faster than it takes a remainder.
+    wide -= wide // divisor * divisor
+    return wide
+
+
+def from_residues(residues: Sequence[Array], moduli: Sequence[int]) -> Array:
+    """Returns the numbers with these residues modulo coprime ``moduli``.
+
+    The result is ``uint64`` if all of them fit, and holds Python integers otherwise.
+    """
+    total, product = residues[0].astype(np.uint64), moduli[0]
+    for residue, modulus in zip(residues[1:], moduli[1:], strict=True):
+        inverse = pow(product, -1, modulus)
+        step = residue.astype(np.uint64)
+        if modulus < 2**32 and product * modulus <= 2**64:
+            step += np.uint64(modulus) - remainder(total, modulus)
+            step = remainder(remainder(step, modulus) * np.uint64(inverse), modulus)
+            total += step * np.uint64(product)
+        else:
+            total = total.astype(object)
+            total += (step.astype(object) - total) * inverse % modulus * product
+        product *= modulus
+    if total.dtype == object and total.max(initial=0) < 2**64:
+        return total.astype(np.uint64)
+    return total

@@ -1,0 +1,23 @@
+"""Carries messages between parties: dropouts, hooks, traffic and transcripts."""
+
+from tff_secagg.network.batch import Batch, Partial
+from tff_secagg.network.channel import Hook, log_sizes
+from tff_secagg.network.dropout import Dropout
+from tff_secagg.network.report import Report
+from tff_secagg.network.session import Session
+from tff_secagg.network.sums import secure_sum
+from tff_secagg.network.traffic import Traffic
+from tff_secagg.network.transcript import Transcript
+
+__all__ = [
+    "Batch",
+    "Dropout",
+    "Hook",
+    "Partial",
+    "Report",
+    "Session",
+    "Traffic",
+    "Transcript",
+    "log_sizes",
+    "secure_sum",
+]

@@ -1,0 +1,128 @@
+"""The uploads of some of a round's clients, made apart from all the others."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.errors import SecAggError
+from tff_secagg.network.channel import Channel, Record
+from tff_secagg.network.dropout import Schedule
+from tff_secagg.protocols import Client, Message, ProtocolError, Round, Server, Vector
+from tff_secagg.protocols.wire import UPLOAD, client_name
+
+
+@dataclasses.dataclass
+class Partial:
+    """What a finished batch hands back to its session."""
+
+    session: bytes
+    contributors: list[int]
+    clients: dict[str, Client]
+    servers: dict[str, Server]
+    record: Record
+    seconds: float
+
+
+class Batch:
+    """Some clients, and an empty sum on each server. It can be pickled."""
+
+    def __init__(
+        self,
+        round: Round,
+        positions: Sequence[int],
+        clients: dict[str, Client],
+        servers: dict[str, Server],
+        schedule: Schedule,
+        channel: Channel,
+    ) -> None:
+        self._round = round
+        self._waiting = set(positions)
+        self._clients = clients
+        self._servers = servers
+        self._schedule = schedule
+        self._channel = channel
+        self._contributors: list[int] = []
+        self._seconds = 0.0
+
+    def present(self, client: int) -> bool:
+        """Whether the client is still there to do its work."""
+        return self._schedule.reaches(client_name(client), UPLOAD)
+
+    def download(self, client: int, phase: str, payload: bytes) -> bytes | None:
+        """Sends bytes to a client, and returns those that arrive."""
+        coordinator = self._round.protocol.coordinator
+        return self._carry(Message(coordinator, client_name(client), phase, payload))
+
+    def send_plain(self, client: int, phase: str, payload: bytes) -> bytes | None:
+        """Sends a client's bytes in the clear, and returns those that arrive."""
+        coordinator = self._round.protocol.coordinator
+        return self._carry(Message(client_name(client), coordinator, phase, payload))
+
+    def _carry(self, message: Message) -> bytes | None:
+        payload, route = None, (message.sender, message.recipient, message.phase)
+        for got in self._channel.carry(message):
+            if payload is None and (got.sender, got.recipient, got.phase) == route:
+                payload = got.payload
+            else:
+                self._channel.refuse_stray(got)
+        return payload
+
+    def upload(self, client: int, values: Sequence[Array]) -> bool:
+        """Checks and sends a client's tensors. Returns whether the client counts."""
+        if client not in self._waiting:
+            raise SecAggError(f"Client {client} has no upload left in this batch.")
+        started = time.perf_counter()
+        vector = self._round.layout.encode(client, values)
+        self._waiting.remove(client)
+        name = client_name(client)
+        if self._round.layout.segments:
+            counts = self.present(client) and self._send_shares(name, vector)
+        else:
+            counts = self._schedule.is_present(name, UPLOAD)
+        for server in self._servers.values():
+            (server.commit if counts else server.discard)(client)
+        if counts:
+            self._contributors.append(client)
+        self._seconds += time.perf_counter() - started
+        return counts
+
+    def _send_shares(self, name: str, vector: Vector) -> bool:
+        """Returns whether every server of the quorum accepted the client's share."""
+        if name not in self._clients:
+            self._clients[name] = self._round.protocol.client(self._round, name)
+        try:
+            messages = self._clients[name].upload(vector)
+        except ProtocolError as error:
+            self._channel.refuse(error)
+            return False
+        messages = [m for m in messages if m.recipient in self._servers]
+        if not self._schedule.is_present(name, UPLOAD):
+            del messages[-1:]  # It vanishes just short of the commit point.
+        accepted = set()
+        for message in messages:
+            for got in self._channel.carry(message):
+                expected = (got.sender, got.phase) == (name, UPLOAD)
+                if not expected or got.recipient not in self._servers:
+                    self._channel.refuse_stray(got)
+                    continue
+                try:
+                    self._servers[got.recipient].deliver(got)
+                    accepted.add(got.recipient)
+                except ProtocolError as error:
+                    self._channel.refuse(error)
+        return len(accepted) == len(self._servers)
+
+    def finish(self) -> Partial:
+        """Ends the batch, and returns what ``Session.merge`` takes."""
+        self._waiting.clear()
+        return Partial(
+            self._round.context("batch"),
+            self._contributors,
+            self._clients,
+            self._servers,
+            self._channel.record,
+            self._seconds,
+        )

@@ -1,0 +1,91 @@
+"""The path of every message: the meter, the users' hooks and the transcript."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from tff_secagg.errors import InputError
+from tff_secagg.protocols import Message, ProtocolError
+
+Forward = Callable[[Message], object]
+Hook = Callable[[Message, Forward], object]
+"""``hook(message, forward)`` passes a message on by calling ``forward`` with it."""
+
+_HOOK_LOCK = threading.RLock()  # So that users' hooks need not be thread-safe.
+_LOGGER = logging.getLogger("tff_secagg.traffic")
+
+
+def log_sizes(message: Message, forward: Forward) -> None:
+    """A hook that logs each message's route and size to "tff_secagg.traffic"."""
+    route = message.sender, message.recipient, message.phase
+    _LOGGER.info("%s -> %s, %s: %d bytes", *route, len(message.payload))
+    forward(message)
+
+
+@dataclasses.dataclass
+class Record:
+    """What went through a channel. Bytes are counted by (party, phase)."""
+
+    sent: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)
+    received: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)
+    messages: list[Message] = dataclasses.field(default_factory=list)
+    refused: list[ProtocolError] = dataclasses.field(default_factory=list)
+
+    def merge(self, other: Record) -> None:
+        self.sent.update(other.sent)
+        self.received.update(other.received)
+        self.messages += other.messages
+        self.refused += other.refused
+
+
+class Channel:
+    """Counts a message as sent before the hooks, and as received after them."""
+
+    def __init__(self, hooks: Sequence[Hook], transcript: bool) -> None:
+        if not isinstance(hooks, Sequence) or not all(map(callable, hooks)):
+            raise InputError("hooks must be a list of functions (message, forward).")
+        self.hooks = tuple(hooks)
+        self.transcript = transcript
+        self.record = Record()
+
+    def carry(self, message: Message) -> list[Message]:
+        """Returns what arrives: the message, unless a hook did something else."""
+        record = self.record
+        record.sent[message.sender, message.phase] += len(message.payload)
+        arrivals = self._through_hooks(message) if self.hooks else [message]
+        for arrival in arrivals:
+            record.received[arrival.recipient, arrival.phase] += len(arrival.payload)
+        if self.transcript:
+            record.messages += arrivals
+        return arrivals
+
+    def refuse(self, error: ProtocolError) -> None:
+        # A fresh error, since a traceback would keep the parties' secrets alive.
+        self.record.refused.append(ProtocolError(*error.args))
+
+    def refuse_stray(self, message: Message) -> None:
+        problem = f"its message reached {message.recipient} out of turn"
+        self.refuse(ProtocolError(message.sender, message.phase, problem))
+
+    def _through_hooks(self, message: Message) -> list[Message]:
+        arrivals: list[Message] = []
+
+        def forward(depth: int, message: Message) -> None:
+            if not isinstance(message, Message) or type(message.payload) is not bytes:
+                raise InputError(
+                    "A hook must forward a Message whose payload is bytes. Change one "
+                    "with dataclasses.replace(message, payload=...)."
+                )
+            if depth == len(self.hooks):
+                arrivals.append(message)
+            else:
+                self.hooks[depth](message, functools.partial(forward, depth + 1))
+
+        with _HOOK_LOCK:
+            forward(0, message)
+        return arrivals

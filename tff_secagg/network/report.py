@@ -1,0 +1,78 @@
+"""What happened in one round."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.network.traffic import Traffic
+from tff_secagg.network.transcript import Transcript
+from tff_secagg.protocols import Protocol, ProtocolError
+from tff_secagg.protocols.settings import store
+from tff_secagg.tables import html_table, text_table
+
+# One int object for each position, however many reports list it.
+_shared_position = functools.cache(int)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """Who counted, what was sent and seen, and how long it took.
+
+    ``timings`` are in seconds, ``refused`` holds the error for each message that a
+    party refused, and ``total`` is set by ``secure_sum``.
+    """
+
+    contributors: tuple[int, ...]
+    traffic: Traffic
+    transcript: Transcript | None
+    timings: Mapping[str, float]
+    protocol: Protocol
+    plain_aggregations: tuple[str, ...] = ()
+    refused: tuple[ProtocolError, ...] = ()
+    total: Array | None = None
+
+    def __post_init__(self) -> None:
+        store(self, contributors=tuple(map(_shared_position, self.contributors)))
+
+    @classmethod
+    def combine(cls, reports: Sequence[Report]) -> Report:
+        """Joins the stages of one call. The contributors are the last stage's."""
+        timings: dict[str, float] = {}
+        for report in reports:
+            for step, seconds in report.timings.items():
+                timings[step] = timings.get(step, 0.0) + seconds
+        transcripts = [r.transcript for r in reports if r.transcript is not None]
+        return dataclasses.replace(
+            reports[-1],
+            traffic=Traffic.combine([report.traffic for report in reports]),
+            transcript=Transcript.combine(transcripts) if transcripts else None,
+            timings=timings,
+            plain_aggregations=tuple(n for r in reports for n in r.plain_aggregations),
+            refused=tuple(error for report in reports for error in report.refused),
+        )
+
+    def _table(self) -> tuple[Sequence[str], list[tuple[str, str]]]:
+        traffic = self.traffic
+        rows = [
+            (
+                "contributors",
+                f"{len(self.contributors):,} of {len(traffic.uploaded):,}",
+            ),
+            ("largest upload", f"{max(traffic.uploaded, default=0):,} bytes"),
+            ("largest download", f"{max(traffic.downloaded, default=0):,} bytes"),
+            ("all traffic", f"{traffic.total:,} bytes"),
+            *((f"{step} time", f"{s:.3f} s") for step, s in self.timings.items()),
+            *(("plain aggregation", name) for name in self.plain_aggregations),
+        ]
+        if self.refused:
+            rows.append(("refusals", f"{len(self.refused)}, first {self.refused[0]}"))
+        return ("protocol", repr(self.protocol)), rows
+
+    def __repr__(self) -> str:
+        return text_table(*self._table())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._table())

@@ -1,0 +1,235 @@
+"""Drives one run of a protocol: set-up, batches of uploads, and one release."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.errors import InputError, RoundAborted, SecAggError
+from tff_secagg.network.batch import Batch, Partial
+from tff_secagg.network.channel import Channel, Hook
+from tff_secagg.network.dropout import AFTER_UPLOAD, Dropout
+from tff_secagg.network.report import Report
+from tff_secagg.network.traffic import Traffic
+from tff_secagg.network.transcript import Transcript
+from tff_secagg.protocols import Message, Protocol, ProtocolError, Round, Segment
+from tff_secagg.protocols.base import Client, Party, Server
+from tff_secagg.protocols.settings import whole_number
+from tff_secagg.protocols.wire import UPLOAD, client_name, client_position
+
+Spread = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
+_Mail = tuple[Party, list[Message]]
+_Outcome = tuple[Party, list[Message], list[ProtocolError]]
+_CLIENTS_PER_TASK = 16
+
+
+class Session:
+    """One stage of one call, with fresh keys.
+
+    Building it runs the protocol's set-up. ``spread(function, items)`` is an ordered
+    map through which groups of clients do their part of that.
+    """
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        segments: Sequence[Segment],
+        clients: Sequence[int],
+        *,
+        min_clients: int,
+        dropout: Dropout | None = None,
+        call: int = 0,
+        stage: int = 0,
+        hooks: Sequence[Hook] = (),
+        transcript: bool = False,
+        spread: Spread | None = None,
+    ) -> None:
+        if not isinstance(protocol, Protocol):
+            raise InputError(
+                f"protocol must be an object such as Additive(), not {protocol!r}."
+            )
+        if not isinstance(dropout, Dropout | None):
+            raise InputError(f"dropout must be a Dropout or None, not {dropout!r}.")
+        min_clients = whole_number("min_clients", min_clients, 0)
+        self._round = round = Round(protocol, segments, clients, min_clients, stage)
+        self._schedule = (dropout or Dropout()).schedule(protocol, clients, call, stage)
+        self._channel = Channel(hooks, transcript)
+        self._invited = frozenset(clients)
+        self._clients: dict[str, Client] = {}
+        self._servers: dict[str, Server] = {}
+        self._quorum: list[str] = []
+        self._contributors: set[int] = set()
+        self._timings = {"setup": 0.0, "upload": 0.0, "release": 0.0}
+        self._released = False
+        with self._step("setup"):
+            if len(clients) < min_clients:
+                raise RoundAborted(
+                    f"Only {len(clients)} clients were invited, and min_clients is "
+                    f"{min_clients}. Nothing was released. Invite more clients or "
+                    "lower min_clients."
+                )
+            if segments and clients:
+                for name in (*round.servers, protocol.coordinator):
+                    if name not in self._servers:
+                        self._servers[name] = protocol.server(round, name)
+                self._set_up(spread)
+
+    def _set_up(self, spread: Spread | None) -> None:
+        protocol = self._round.protocol
+        for phase in protocol.setup_phases:
+            self._run_phase(phase, spread)
+        self._quorum = [
+            name
+            for name in self._coordinator(UPLOAD).quorum()
+            if self._schedule.is_present(name, UPLOAD)
+        ]
+        self._round.require_servers(len(self._quorum), UPLOAD)
+        for name in set(self._round.servers).difference(self._quorum):
+            self._schedule.remove(name, UPLOAD)
+
+    def batch(self, clients: Sequence[int]) -> Batch:
+        """Hands out some of the invited clients, to upload anywhere."""
+        if not self._invited.issuperset(clients):
+            raise SecAggError("A batch may hold only invited clients.")
+        names = map(client_name, clients)
+        return Batch(
+            self._round,
+            clients,
+            {name: self._clients[name] for name in names if name in self._clients},
+            {name: self._servers[name].fork() for name in self._quorum},
+            self._schedule,
+            Channel(self._channel.hooks, self._channel.transcript),
+        )
+
+    def merge(self, partial: Partial) -> None:
+        """Adds a finished batch to the servers' sums."""
+        if partial.session != self._round.context("batch"):
+            raise SecAggError("This batch belongs to another session.")
+        if self._released:
+            raise SecAggError("No upload can be added after the release.")
+        if twice := self._contributors.intersection(partial.contributors):
+            raise SecAggError(f"Client {min(twice)} would be counted twice.")
+        started = time.perf_counter()
+        self._contributors.update(partial.contributors)
+        self._clients.update(partial.clients)
+        for name, fork in partial.servers.items():
+            self._servers[name].merge(fork)
+        self._channel.record.merge(partial.record)
+        self._timings["upload"] += partial.seconds + time.perf_counter() - started
+
+    def release(self) -> list[Array]:
+        """Returns each segment's exact total, or raises RoundAborted."""
+        if self._released:
+            raise SecAggError("A session releases only once.")
+        self._released = True
+        round = self._round
+        with self._step("release"):
+            round.require_clients(len(self._contributors))
+            if not self._contributors or not self._servers:
+                return round.layout.totals(Server(round, "").sum)
+            for phase in round.protocol.closing_phases:
+                self._run_phase(phase)
+            return round.layout.totals(self._coordinator(AFTER_UPLOAD).total())
+
+    def report(self) -> Report:
+        """Describes the round so far."""
+        round, record = self._round, self._channel.record
+        recorded = self._channel.transcript
+        return Report(
+            contributors=tuple(sorted(self._contributors)),
+            traffic=Traffic.of_round(round, record),
+            transcript=Transcript((round, m) for m in record.messages)
+            if recorded
+            else None,
+            timings=dict(self._timings),
+            protocol=round.protocol,
+            refused=tuple(record.refused),
+        )
+
+    @contextlib.contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            try:
+                yield
+            finally:
+                self._timings[name] += time.perf_counter() - started
+        except RoundAborted as error:
+            error.report = self.report()
+            if refused := error.report.refused:
+                note = f"The first of {len(refused)} refusals: {refused[0]}"
+                error.args = (f"{error} {note}",)
+            raise
+
+    def _coordinator(self, phase: str) -> Server:
+        name = self._round.protocol.coordinator
+        if not self._schedule.is_present(name, phase):
+            raise RoundAborted(
+                f"The coordinator, {name}, was gone by the {phase} phase, and "
+                f"{self._round.protocol!r} cannot finish without it. Nothing was "
+                "released."
+            )
+        return self._servers[name]
+
+    def _run_phase(self, phase: str, spread: Spread | None = None) -> None:
+        """Lets the servers open a phase, and delivers until nobody replies."""
+        self._coordinator(phase)
+        messages = [
+            message
+            for name, server in self._servers.items()
+            if self._schedule.is_present(name, phase)
+            for message in server.begin(phase)
+        ]
+        while messages:
+            mail = self._carry(messages, phase)
+            for_clients = [item for item in mail if isinstance(item[0], Client)]
+            outcomes = _deliver([m for m in mail if not isinstance(m[0], Client)])
+            starts = range(0, len(for_clients), _CLIENTS_PER_TASK)
+            groups = [for_clients[i : i + _CLIENTS_PER_TASK] for i in starts]
+            for group in (spread if spread and groups else map)(_deliver, groups):
+                outcomes += group
+            messages = []
+            for party, replies, errors in outcomes:
+                if isinstance(party, Client):
+                    party.round = self._round  # It may have come back as a copy.
+                    self._clients[party.name] = party
+                messages += replies
+                for error in errors:
+                    self._channel.refuse(error)
+
+    def _carry(self, messages: Iterable[Message], phase: str) -> list[_Mail]:
+        """Sends messages to the parties that are left, and sorts what arrives."""
+        mail: dict[str, _Mail] = {}
+        for message in messages:
+            if not self._schedule.is_present(message.recipient, phase):
+                continue
+            for got in self._channel.carry(message):
+                party = self._party(got.recipient, phase)
+                if party is None or got.phase != phase:
+                    self._channel.refuse_stray(got)
+                else:
+                    mail.setdefault(party.name, (party, []))[1].append(got)
+        return list(mail.values())
+
+    def _party(self, name: str, phase: str) -> Party | None:
+        if not self._schedule.is_present(name, phase):
+            return None
+        if name not in self._clients and client_position(name) in self._invited:
+            self._clients[name] = self._round.protocol.client(self._round, name)
+        return self._clients.get(name) or self._servers.get(name)
+
+
+def _deliver(mail: Iterable[_Mail]) -> list[_Outcome]:
+    outcomes = []
+    for party, messages in mail:
+        replies, errors = [], []
+        for message in messages:
+            try:
+                replies += party.deliver(message)
+            except ProtocolError as error:
+                errors.append(error)
+        outcomes.append((party, replies, errors))
+    return outcomes

@@ -1,0 +1,123 @@
+"""Every message that arrived, and what any party or coalition saw of them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import overload
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.errors import InputError
+from tff_secagg.protocols import Message, ProtocolError, Round
+from tff_secagg.protocols.wire import UPLOAD, client_position
+from tff_secagg.tables import html_table, text_table
+
+_HEADERS = ("phase", "from", "to", "messages", "bytes")
+
+
+class Transcript(Sequence[Message]):
+    """A sequence of messages with ``sender``, ``recipient``, ``phase``, ``payload``."""
+
+    def __init__(self, entries: Iterable[tuple[Round, Message]]) -> None:
+        self._entries = tuple(entries)
+
+    @classmethod
+    def combine(cls, parts: Iterable[Transcript]) -> Transcript:
+        return cls(entry for part in parts for entry in part._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Message]:
+        return (message for _, message in self._entries)
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> Transcript: ...
+    def __getitem__(self, index: int | slice) -> Message | Transcript:
+        if isinstance(index, slice):
+            return Transcript(self._entries[index])
+        return self._entries[index][1]
+
+    @property
+    def parties(self) -> tuple[str, ...]:
+        """The names of all who sent or received something."""
+        names = {name for m in self for name in (m.sender, m.recipient)}
+        return tuple(sorted(names, key=lambda n: (n.split()[:1], len(n), n)))
+
+    def view(self, *parties: str) -> Transcript:
+        """Returns the messages that a party, or a coalition, sent or received."""
+        known = self.parties
+        for party in parties:
+            if party not in known:
+                shown = known if len(known) < 9 else (*known[:2], "...", *known[-6:])
+                raise InputError(
+                    f"{party!r} has no message in this transcript. Its parties are: "
+                    f"{', '.join(shown)}."
+                )
+        return Transcript(
+            (round, message)
+            for round, message in self._entries
+            if message.sender in parties or message.recipient in parties
+        )
+
+    def vectors(
+        self, server: str = "server 0", tensor: str | None = None
+    ) -> dict[int, Array]:
+        """Returns one tensor as a server saw it, masked, by client position.
+
+        Seeds are expanded. ``tensor`` is a name from ``traffic.tensors``, by default
+        the largest that was summed securely.
+        """
+        round, index = self._find(tensor)
+        reader = round.protocol.server(round, server)
+        vectors: dict[int, Array] = {}
+        for its_round, message in self.view(server)._entries:
+            client = client_position(message.sender)
+            if its_round is round and message.phase == UPLOAD and client is not None:
+                try:
+                    reader.deliver(message)
+                except ProtocolError:
+                    continue  # The real server refused it too, as the report says.
+                vector = reader.read_upload(message)
+                reader.discard(client)
+                vectors[client] = round.layout.decode(vector)[index]
+        return vectors
+
+    def modulus(self, tensor: str | None = None) -> int:
+        """Returns the size of the ring in which ``vectors`` lie."""
+        round, index = self._find(tensor)
+        return math.prod(round.layout.moduli[index])
+
+    def _find(self, tensor: str | None) -> tuple[Round, int]:
+        found = [
+            (segment, round, index)
+            for round in dict.fromkeys(round for round, _ in self._entries)
+            for index, segment in enumerate(round.layout.segments)
+        ]
+        matches = [entry for entry in found if tensor in (None, entry[0].name)]
+        if not matches:
+            names = ", ".join(repr(segment.name) for segment, _, _ in found) or "none"
+            raise InputError(f"No secure sum is called {tensor!r}. There are: {names}.")
+        return max(matches, key=lambda entry: entry[0].size)[1:]
+
+    def _rows(self) -> list[tuple[object, ...]]:
+        counts: Counter[tuple[str, ...]] = Counter()
+        sizes: Counter[tuple[str, ...]] = Counter()
+        for m in self:
+            ends = (m.sender, m.recipient)
+            key = (
+                m.phase,
+                *(p if client_position(p) is None else "clients" for p in ends),
+            )
+            counts[key] += 1
+            sizes[key] += len(m.payload)
+        return [(*key, counts[key], sizes[key]) for key in counts]
+
+    def __repr__(self) -> str:
+        return text_table(_HEADERS, self._rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(_HEADERS, self._rows())

@@ -1,0 +1,25 @@
+"""Secure aggregation protocols, as parties that only turn messages into messages."""
+
+from tff_secagg.protocols.additive import Additive
+from tff_secagg.protocols.base import Client, Protocol, Round, Server
+from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.pairwise import Pairwise
+from tff_secagg.protocols.plaintext import Plaintext
+from tff_secagg.protocols.segment import Segment
+from tff_secagg.protocols.threshold import Threshold
+from tff_secagg.protocols.wire import Message, ProtocolError
+
+__all__ = [
+    "Additive",
+    "Client",
+    "Message",
+    "Pairwise",
+    "Plaintext",
+    "Protocol",
+    "ProtocolError",
+    "Round",
+    "Segment",
+    "Server",
+    "Threshold",
+    "Vector",
+]

@@ -1,0 +1,88 @@
+"""Additive secret sharing between two or more servers."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tff_secagg.crypto.prg import SEED_BYTES, new_seed
+from tff_secagg.protocols import wire
+from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
+from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.release import RELEASE, ShareHolder
+from tff_secagg.protocols.settings import store, whole_number
+from tff_secagg.protocols.wire import HEADER, UPLOAD, Message
+
+
+@dataclasses.dataclass(frozen=True)
+class Additive(Protocol):
+    """Splits each input into one share a server; private while one server is honest.
+
+    Every server but the first gets a 32-byte seed. Server 0, the leader, gets the
+    input minus the vectors that those seeds expand to. All servers must stay.
+    """
+
+    servers: int = 2
+
+    closing_phases = (RELEASE,)
+    reusable_batches = True
+
+    def __post_init__(self) -> None:
+        store(self, servers=whole_number("servers", self.servers, 2))
+
+    def client(self, round: Round, name: str) -> Client:
+        return _Client(round, name)
+
+    def server(self, round: Round, name: str) -> Server:
+        return (_Leader if name == self.coordinator else _Helper)(round, name)
+
+    def cost(self, layout: Layout, clients: int) -> Cost:
+        vector, helpers = HEADER.size + layout.packed_size, self.servers - 1
+        request = HEADER.size + wire.subset_size(clients)
+        return Cost(
+            upload=vector + helpers * (HEADER.size + SEED_BYTES),
+            download=0,
+            between_servers=helpers * (request + vector),
+            client_rounds=1,
+        )
+
+
+def _share(round: Round, seed: bytes, client: str, helper: str) -> Vector:
+    return round.layout.expand(round.derive(seed, "share", client, helper))
+
+
+class _Client(Client):
+    def upload(self, vector: Vector) -> list[Message]:
+        leader, *helpers = self.round.servers
+        messages = []
+        for helper in helpers:
+            seed = new_seed()
+            vector -= _share(self.round, seed, self.name, helper)
+            messages.append(self.message(helper, UPLOAD, seed))
+        return [*messages, self.message(leader, UPLOAD, *vector.pack())]
+
+
+class _Helper(ShareHolder):
+    def read_upload(self, message: Message) -> Vector:
+        wire.expect_size(message.body, SEED_BYTES)
+        return _share(self.round, bytes(message.body), message.sender, self.name)
+
+
+class _Leader(Server):
+    def __init__(self, round: Round, name: str) -> None:
+        super().__init__(round, name)
+        self._released: list[Vector] = []
+
+    def begin(self, phase: str) -> list[Message]:
+        self.round.require_clients(len(self.contributors))
+        clients = wire.pack_subset(self.contributors, self.round.clients)
+        return [self.message(h, RELEASE, clients) for h in self.round.servers[1:]]
+
+    def receive(self, message: Message) -> list[Message]:
+        if message.sender not in self.round.servers[1:]:
+            raise ValueError("only a helper may release a sum")
+        self._released.append(self.round.layout.unpack(message.body))
+        return []
+
+    def total(self) -> Vector:
+        self.round.require_servers(1 + len(self._released), RELEASE)
+        return sum(self._released, self.sum)

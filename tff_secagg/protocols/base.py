@@ -1,0 +1,272 @@
+"""What a protocol consists of: settings, a client and a server, none doing any I/O."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tff_secagg.crypto import keys
+from tff_secagg.errors import RoundAborted
+from tff_secagg.protocols import wire
+from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.segment import Segment
+from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError
+
+
+class Cost(NamedTuple):
+    """What a round without dropouts sends, in bytes."""
+
+    upload: int  # from one client
+    download: int  # to one client
+    between_servers: int
+    client_rounds: int  # times that a client must be online and send
+    neighbours: int = 0
+
+
+class Protocol(abc.ABC):
+    """A way to sum vectors. Subclass it, with ``Client`` and ``Server``, to add one.
+
+    A round goes through ``setup_phases``, the upload and ``closing_phases``. In each
+    phase but the upload, the servers ``begin`` and any party may reply to what it
+    receives. The ``coordinator`` then holds the total.
+    """
+
+    servers: int = 1
+    coordinator: str = wire.server_name(0)
+    setup_phases: tuple[str, ...] = ()
+    closing_phases: tuple[str, ...] = ()
+    # Whether a lost upload may be made again, which takes a fresh mask for each.
+    reusable_batches: bool = False
+
+    @abc.abstractmethod
+    def client(self, round: Round, name: str) -> Client:
+        """Makes the client called ``name``."""
+
+    @abc.abstractmethod
+    def server(self, round: Round, name: str) -> Server:
+        """Makes the server, or the coordinator, called ``name``."""
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return (*self.setup_phases, UPLOAD, *self.closing_phases)
+
+    @property
+    def servers_needed(self) -> int:
+        """How many servers must stay for a round to finish."""
+        return self.servers
+
+    def moduli(self, segment: Segment, clients: int) -> tuple[int, ...]:
+        """Returns the coprime moduli in which a segment is summed."""
+        if segment.modulus:
+            return (segment.modulus,)
+        worst = segment.largest * max(clients, 1)
+        if worst < 2**64:
+            return (1 << worst.bit_length(),)
+        return (2**64, (1 << ((worst >> 64) + 1).bit_length()) - 1)
+
+    def layout(self, segments: Sequence[Segment], clients: int) -> Layout:
+        return Layout(segments, [self.moduli(s, clients) for s in segments])
+
+    def vector_bytes(self, packed: int) -> int:
+        """What a client uploads for values that take ``packed`` bytes in the ring."""
+        return packed
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Round:
+    """The public facts of one run of a protocol, which all its parties know."""
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        segments: Sequence[Segment],
+        clients: Sequence[int],
+        min_clients: int,
+        stage: int = 0,
+    ) -> None:
+        self.protocol = protocol
+        self.clients = tuple(clients)
+        self.min_clients = min_clients
+        self.stage = stage
+        self.layout = protocol.layout(segments, len(self.clients))
+        self.servers = tuple(map(wire.server_name, range(protocol.servers)))
+        self._phases = {phase: code for code, phase in enumerate(protocol.phases)}
+        facts = (wire.VERSION, stage, protocol, segments, self.layout.moduli, clients)
+        self._context = hashlib.sha256(os.urandom(32) + repr(facts).encode()).digest()
+
+    def context(self, purpose: str, *parties: str) -> bytes:
+        """Bytes that bind the version, session, stage, layout, purpose and parties."""
+        return self._context + "/".join((purpose, *parties)).encode()
+
+    def derive(self, secret: bytes, purpose: str, *parties: str) -> bytes:
+        """Derives a 256-bit key that serves only this round, purpose and parties."""
+        return keys.derive(secret, self.context(purpose, *parties))
+
+    def header(self, sender: str, recipient: str, phase: str, length: int) -> bytes:
+        route = wire.address(sender), wire.address(recipient)
+        return wire.HEADER.pack(
+            wire.VERSION, self._phases[phase], self._context[:16], *route, length
+        )
+
+    def check_header(self, message: Message, recipient: str) -> None:
+        """Raises ValueError unless the header says what the envelope does."""
+        if len(message.payload) < wire.HEADER.size:
+            raise ValueError("it is too short to hold a header")
+        version, phase, session, *route, length = wire.HEADER.unpack_from(
+            message.payload
+        )
+        if version != wire.VERSION:
+            raise ValueError(f"it has format version {version}, not {wire.VERSION}")
+        if session != self._context[:16]:
+            raise ValueError("it belongs to another session")
+        if phase != self._phases.get(message.phase):
+            raise ValueError("it belongs to another phase")
+        if route != [wire.address(message.sender), wire.address(recipient)]:
+            raise ValueError("it names another sender or recipient")
+        wire.expect_size(message.body, length)
+
+    def require_clients(self, count: int, phase: str = UPLOAD) -> None:
+        """Aborts the round if ``count`` clients are too few to release a sum."""
+        if count < self.min_clients:
+            raise RoundAborted(
+                f"Only {count} of {len(self.clients)} clients finished the {phase} "
+                f"phase, and min_clients is {self.min_clients}. Nothing was released. "
+                "Invite more clients or lower the dropout rate."
+            )
+
+    def require_servers(self, count: int, phase: str) -> None:
+        """Aborts the round if ``count`` servers are too few to finish it."""
+        if count < self.protocol.servers_needed:
+            raise RoundAborted(
+                f"Only {count} of {len(self.servers)} servers were left in the {phase} "
+                f"phase, and {self.protocol!r} needs {self.protocol.servers_needed}. "
+                "Nothing was released."
+            )
+
+
+class Party:
+    """A client or a server. It hears once from each other party in each phase."""
+
+    def __init__(self, round: Round, name: str) -> None:
+        self.round = round
+        self.name = name
+        self._heard: set[tuple[str, str]] = set()
+
+    def message(self, recipient: str, phase: str, *body: Any) -> Message:
+        """Encodes a message whose body is the given bytes or buffers, joined."""
+        length = sum([memoryview(part).nbytes for part in body])
+        header = self.round.header(self.name, recipient, phase, length)
+        return Message(self.name, recipient, phase, b"".join((header, *body)))
+
+    def receive(self, message: Message) -> Iterable[Message]:
+        """Acts on a message and returns any replies; ValueError refuses it."""
+        raise ValueError("no such message is expected")
+
+    def deliver(self, message: Message) -> list[Message]:
+        """Checks a message's header and passes it on, or raises ProtocolError."""
+        try:
+            self.round.check_header(message, self.name)
+            if (message.sender, message.phase) in self._heard:
+                raise ValueError("it is a replay")
+            replies = list(self._dispatch(message))
+        except ValueError as error:
+            problem = f"{self.name} refused its message because {error}"
+            raise ProtocolError(message.sender, message.phase, problem) from None
+        self._heard.add((message.sender, message.phase))
+        return replies
+
+    def _dispatch(self, message: Message) -> Iterable[Message]:
+        return self.receive(message)
+
+
+class Client(Party, abc.ABC):
+    """A party with an input."""
+
+    @abc.abstractmethod
+    def upload(self, vector: Vector) -> Sequence[Message]:
+        """Returns one upload message for each server, to be sent in this order."""
+
+
+class Server(Party):
+    """A party that adds up what clients upload.
+
+    ``contributors`` are the clients whose upload every server accepted, and ``sum``
+    is the sum of what ``read_upload`` returned for them.
+    """
+
+    def __init__(self, round: Round, name: str) -> None:
+        super().__init__(round, name)
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self.contributors: set[int] = set()
+        self._sums: list[Any] = []
+        self._pending: dict[str, Vector] = {}
+
+    def read_upload(self, message: Message) -> Vector:
+        """Returns the vector in an upload, changing nothing; ValueError refuses it."""
+        return self.round.layout.unpack(message.body)
+
+    def begin(self, phase: str) -> Iterable[Message]:
+        """Returns the messages with which this server opens a phase."""
+        return ()
+
+    def quorum(self) -> Sequence[str]:
+        """On the coordinator, after set-up: the servers that take uploads."""
+        return self.round.servers
+
+    def total(self) -> Vector:
+        """On the coordinator, after the last phase: the sum of the inputs."""
+        return self.sum
+
+    @property
+    def sum(self) -> Vector:
+        layout = self.round.layout
+        return layout.from_blocks(
+            self._sums or [np.zeros(b.size, b.ring.dtype) for b in layout.blocks]
+        )
+
+    def _dispatch(self, message: Message) -> Iterable[Message]:
+        if message.phase != UPLOAD:
+            return self.receive(message)
+        self._pending[message.sender] = self.read_upload(message)
+        return ()
+
+    def commit(self, client: int) -> None:
+        """Adds a client's accepted upload to the sum, for good."""
+        vector = self._pending.pop(wire.client_name(client))
+        self._add(values for _, values in vector.blocks())
+        self.contributors.add(client)
+
+    def discard(self, client: int) -> None:
+        """Forgets an upload that did not reach every server."""
+        self._pending.pop(wire.client_name(client), None)
+
+    def fork(self) -> Server:
+        """Returns a copy with an empty sum, to take one batch of uploads."""
+        fork = copy.copy(self)
+        fork._start_empty()
+        fork._heard = set()
+        return fork
+
+    def merge(self, fork: Server) -> None:
+        """Takes over the uploads that a fork has added up."""
+        self.contributors |= fork.contributors
+        if fork._sums:
+            self._add(fork._sums if self._sums else map(np.copy, fork._sums))
+
+    def _add(self, arrays: Iterable[Any]) -> None:
+        if not self._sums:
+            self._sums = list(arrays)
+            return
+        blocks = self.round.layout.blocks
+        for block, total, values in zip(blocks, self._sums, arrays, strict=True):
+            block.ring.add(total, values)

@@ -1,0 +1,242 @@
+"""How the tensors of a stage become one vector that parties can mask, add and send.
+
+A segment is summed modulo one number or, when its total is too wide for that, modulo
+several coprime ones. Those residues follow from the total, so unlike limbs they
+reveal no carries. Values with the same modulus are cut into cache-sized blocks, and a
+``Vector`` is computed one block at a time, so no mask ever exists in full.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.prg import Prg
+from tff_secagg.crypto.ring import MixedRing, Ring, from_residues, remainder
+from tff_secagg.errors import InputError
+from tff_secagg.protocols.segment import Segment
+
+# Part of the wire format: changing either changes how a vector is packed.
+_BLOCK_BYTES = 1 << 18
+_FEW_VALUES = 32
+
+
+class _Piece(NamedTuple):
+    """A run of one segment's residues within a block."""
+
+    segment: int
+    modulus: int
+    source: slice
+    target: slice
+
+
+@dataclasses.dataclass
+class Block:
+    """A part of the vector that lies in one ring."""
+
+    index: int
+    ring: Ring
+    size: int = 0
+    pieces: list[_Piece] = dataclasses.field(default_factory=list)
+    packed: slice = dataclasses.field(default_factory=lambda: slice(0))
+
+    def append(self, segment: int, modulus: int, start: int, count: int) -> None:
+        source = slice(start, start + count)
+        target = slice(self.size, self.size + count)
+        self.pieces.append(_Piece(segment, modulus, source, target))
+        self.size += count
+
+    def empty(self) -> Array:
+        return np.empty(self.size, self.ring.dtype)
+
+
+# Writes the values of each block, asked for in order, into the given array.
+_Reader = Callable[[Block, Array], None]
+
+
+class Vector:
+    """An element of a layout's ring. Vectors add, subtract and pack."""
+
+    def __init__(
+        self, layout: Layout, terms: tuple[tuple[bool, Callable[[], _Reader]], ...]
+    ) -> None:
+        self._layout = layout
+        self._terms = terms  # (whether it is added, how to start reading it)
+
+    def __add__(self, other: Vector) -> Vector:
+        return Vector(self._layout, self._terms + other._terms)
+
+    def __sub__(self, other: Vector) -> Vector:
+        negated = tuple((not added, start) for added, start in other._terms)
+        return Vector(self._layout, self._terms + negated)
+
+    def blocks(self) -> Iterator[tuple[Block, Array]]:
+        """Computes the vector, yielding each block with a new array of its values."""
+        (_, read_first), *rest = [(added, start()) for added, start in self._terms]
+        for block in self._layout.blocks:
+            values = block.empty()
+            read_first(block, values)
+            if rest:
+                term, ring = block.empty(), block.ring
+                for added, read in rest:
+                    read(block, term)
+                    (ring.add if added else ring.subtract)(values, term)
+            yield block, values
+
+    def pack(self) -> list[Array]:
+        """Returns buffers that together make ``layout.packed_size`` bytes."""
+        return [
+            part for block, values in self.blocks() for part in block.ring.pack(values)
+        ]
+
+
+class Layout:
+    """The vector space of one stage. ``moduli`` has a tuple for each segment."""
+
+    def __init__(
+        self, segments: Sequence[Segment], moduli: Sequence[tuple[int, ...]]
+    ) -> None:
+        self.segments = tuple(segments)
+        self.moduli = tuple(moduli)
+        self.blocks: list[Block] = []
+        groups: dict[int, list[int]] = {}
+        for index, segment in enumerate(self.segments):
+            for modulus in self.moduli[index]:
+                if segment.size and modulus > 1:
+                    groups.setdefault(modulus, []).append(index)
+        few: list[tuple[int, int]] = []
+        for modulus, members in groups.items():
+            ring = Ring(modulus)
+            if ring.wraps and sum(segments[i].size for i in members) <= _FEW_VALUES:
+                few += [(index, modulus) for index in members]
+            else:
+                self._add_blocks(ring, members)
+        if few:
+            self._add_mixed_block(few)
+        self.packed_size = 0
+        for block in self.blocks:
+            start = self.packed_size
+            self.packed_size += (block.ring.packed_bits(block.size) + 7) // 8
+            block.packed = slice(start, self.packed_size)
+
+    def _add_blocks(self, ring: Ring, members: Iterable[int]) -> None:
+        capacity, room = _BLOCK_BYTES // ring.dtype.itemsize, 0
+        for index in members:
+            start, size = 0, self.segments[index].size
+            while start < size:
+                if not room:
+                    self.blocks.append(Block(len(self.blocks), ring))
+                    room = capacity
+                count = min(room, size - start)
+                self.blocks[-1].append(index, ring.modulus, start, count)
+                start, room = start + count, room - count
+
+    def _add_mixed_block(self, members: Sequence[tuple[int, int]]) -> None:
+        widths = [
+            modulus.bit_length() - 1
+            for index, modulus in members
+            for _ in range(self.segments[index].size)
+        ]
+        self.blocks.append(Block(len(self.blocks), MixedRing(widths)))
+        for index, modulus in members:
+            self.blocks[-1].append(index, modulus, 0, self.segments[index].size)
+
+    def _vector(self, start: Callable[[], _Reader]) -> Vector:
+        return Vector(self, ((True, start),))
+
+    def encode(self, client: int, values: Sequence[Array]) -> Vector:
+        """Checks one client's tensors and returns them as a vector."""
+        if len(values) != len(self.segments):
+            raise InputError(
+                f"Client {client} sent {len(values)} tensors, but the sum has "
+                f"{len(self.segments)}."
+            )
+        flat = [
+            s.checked(client, v) for s, v in zip(self.segments, values, strict=True)
+        ]
+
+        def read(block: Block, out: Array) -> None:
+            for index, modulus, source, target in block.pieces:
+                if block.ring.wraps or self.segments[index].largest < modulus:
+                    out[target] = flat[index][source]
+                else:
+                    out[target] = remainder(flat[index][source], modulus)
+
+        return self._vector(lambda: read)
+
+    def expand(self, seed: bytes) -> Vector:
+        """Returns the uniform vector that a 32-byte seed stands for."""
+
+        def start() -> _Reader:
+            prg = Prg(seed)
+            return lambda block, out: block.ring.sample(prg, out)
+
+        return self._vector(start)
+
+    def from_blocks(self, arrays: Sequence[Array]) -> Vector:
+        """Returns the vector that has one of these arrays in each block."""
+        return self._vector(lambda: lambda b, out: np.copyto(out, arrays[b.index]))
+
+    def unpack(self, data: memoryview) -> Vector:
+        """Undoes ``Vector.pack``. Raises ValueError, at once, for any other bytes."""
+        if len(data) != self.packed_size:
+            raise ValueError(
+                f"its vector has {len(data)} bytes instead of {self.packed_size}"
+            )
+        checked: dict[int, Array] = {}
+        for block in self.blocks:
+            padding = -block.ring.packed_bits(block.size) % 8
+            if data[block.packed.stop - 1] & ((1 << padding) - 1):
+                raise ValueError("its vector has padding that is not zero")
+            if not block.ring.wraps:
+                values = checked[block.index] = block.empty()
+                block.ring.unpack(data[block.packed], values)
+                if int(values.max()) >= block.ring.modulus:
+                    raise ValueError("its vector has an element outside the ring")
+
+        def read(block: Block, out: Array) -> None:
+            if block.index in checked:
+                out[:] = checked[block.index]
+            else:
+                block.ring.unpack(data[block.packed], out)
+
+        return self._vector(lambda: read)
+
+    def decode(self, vector: Vector) -> list[Array]:
+        """Returns each segment's tensor, modulo the product of its moduli."""
+        residues = [
+            {modulus: np.zeros(segment.size, np.uint64) for modulus in moduli}
+            for segment, moduli in zip(self.segments, self.moduli, strict=True)
+        ]
+        for block, values in vector.blocks():
+            block.ring.reduce(values)
+            for index, modulus, source, target in block.pieces:
+                residues[index][modulus][source] = values[target]
+        return [
+            from_residues(list(parts.values()), list(parts)).reshape(segment.shape)
+            for segment, parts in zip(self.segments, residues, strict=True)
+        ]
+
+    def totals(self, vector: Vector) -> list[Array]:
+        """Returns each segment's sum, given the sum of the clients' vectors."""
+        totals = self.decode(vector)
+        for index, segment in enumerate(self.segments):
+            if segment.modulus and self.moduli[index] != (segment.modulus,):
+                flat = totals[index].ravel()
+                if flat.dtype == object:
+                    flat = (flat % segment.modulus).astype(np.uint64)
+                totals[index] = remainder(flat, segment.modulus).reshape(segment.shape)
+        return totals
+
+    @functools.cached_property
+    def segment_bytes(self) -> list[int]:
+        """The packed size of each segment, rounded up to whole bytes."""
+        return [
+            (segment.size * sum((m - 1).bit_length() for m in moduli) + 7) // 8
+            for segment, moduli in zip(self.segments, self.moduli, strict=True)
+        ]

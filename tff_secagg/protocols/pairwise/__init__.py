@@ -1,0 +1,106 @@
+"""One server and pairwise masks (Bonawitz et al. 2017; Bell et al. 2020)."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tff_secagg.errors import InputError
+from tff_secagg.protocols import wire
+from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
+from tff_secagg.protocols.layout import Layout
+from tff_secagg.protocols.pairwise import common
+from tff_secagg.protocols.pairwise.client import PairwiseClient
+from tff_secagg.protocols.pairwise.graph import Neighbourhood, size_graph
+from tff_secagg.protocols.pairwise.server import PairwiseServer
+from tff_secagg.protocols.settings import fraction, store, whole_number
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Pairwise(Protocol):
+    """Clients mask their inputs in pairs, so that one server learns only the sum.
+
+    The graph is sized for each cohort so that a fraction ``corrupt`` of the clients
+    may side with the server and a fraction ``dropout`` may vanish. With
+    ``lying_server`` it also withstands a server that lies about who dropped.
+
+    Or give ``neighbours`` and ``threshold``, which then replace all that sizing.
+    ``neighbours`` alone takes a majority; ``threshold`` alone the complete graph.
+    """
+
+    corrupt: float = 0.05
+    dropout: float = 0.1
+    _: dataclasses.KW_ONLY
+    neighbours: int | None = None
+    threshold: int | None = None
+    lying_server: bool = False
+
+    setup_phases = (common.ADVERTISE, common.SHARE, common.DELIVER)
+    closing_phases = (common.UNMASK,)
+
+    def __post_init__(self) -> None:
+        corrupt = fraction("corrupt", self.corrupt)
+        dropout = fraction("dropout", self.dropout)
+        store(self, corrupt=corrupt, dropout=dropout)
+        if corrupt + (2 if self.lying_server else 1) * dropout >= 1:
+            rule = "corrupt + 2·dropout" if self.lying_server else "corrupt + dropout"
+            raise InputError(
+                f"Pairwise needs {rule} below 1, but corrupt={corrupt} and "
+                f"dropout={dropout}."
+            )
+        most = None
+        if self.neighbours is not None:
+            neighbours = whole_number("neighbours", self.neighbours, 1)
+            store(self, neighbours=neighbours)
+            most = neighbours + 1
+        if self.threshold is not None:
+            store(self, threshold=whole_number("threshold", self.threshold, 2, most))
+        if self.lying_server and (self.neighbours or self.threshold):
+            raise InputError(
+                "lying_server works by sizing neighbours and threshold, so give "
+                "either it or them."
+            )
+
+    def neighbourhood(self, clients: int) -> Neighbourhood:
+        """Returns the ``neighbours`` and ``threshold`` for a cohort of this size."""
+        clients = whole_number("clients", clients, 0)
+        if self.neighbours is None and self.threshold is None:
+            return size_graph(clients, self.corrupt, self.dropout, self.lying_server)
+        neighbours = max(min(self.neighbours or clients, clients - 1), 0)
+        if neighbours % 2 and neighbours < clients - 1:
+            raise InputError(
+                f"neighbours must be even, half on each side of a ring, or reach all "
+                f"the other {clients - 1} clients; it is {neighbours}."
+            )
+        threshold = self.threshold or (neighbours + 1) // 2 + 1
+        if threshold > neighbours + 1:
+            raise InputError(
+                f"threshold is {threshold}, but there are only {clients} clients."
+            )
+        return Neighbourhood(neighbours, threshold)
+
+    def client(self, round: Round, name: str) -> Client:
+        return PairwiseClient(round, name, self.neighbourhood(len(round.clients)))
+
+    def server(self, round: Round, name: str) -> Server:
+        return PairwiseServer(round, name, self.neighbourhood(len(round.clients)))
+
+    def cost(self, layout: Layout, clients: int) -> Cost:
+        sizes = self.neighbourhood(clients)
+        peers, headers = sizes.neighbours, 4 * wire.HEADER.size
+        sealed = peers * common.SEALED_BYTES
+        setup = common.PUBLIC_KEYS.size + common.COMMITMENT_BYTES + sealed
+        unmask = (peers + sizes.own_share) * common.SECRET_BYTES
+        roster = (peers + 1) * common.ROSTER_ENTRY.size
+        return Cost(
+            upload=headers + setup + layout.packed_size + unmask,
+            download=headers + roster + wire.subset_size(peers) + sealed,
+            between_servers=0,
+            client_rounds=4,
+            neighbours=peers,
+        )
+
+    def __repr__(self) -> str:
+        if self.neighbours or self.threshold:
+            return f"Pairwise(neighbours={self.neighbours}, threshold={self.threshold})"
+        lying = ", lying_server=True" if self.lying_server else ""
+        return f"Pairwise(corrupt={self.corrupt:g}, dropout={self.dropout:g}{lying})"

@@ -1,0 +1,180 @@
+"""A Pairwise client. It checks all that the server tells it before it acts."""
+
+from __future__ import annotations
+
+import bisect
+
+from tff_secagg.crypto import keys, shamir
+from tff_secagg.crypto.prg import new_seed
+from tff_secagg.crypto.ring import Ring
+from tff_secagg.protocols import wire
+from tff_secagg.protocols.base import Client, Round
+from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.pairwise import common
+from tff_secagg.protocols.pairwise.common import (
+    ADVERTISE,
+    DELIVER,
+    SEALED_BYTES,
+    SECRET_BYTES,
+    SHARE,
+    UNMASK,
+)
+from tff_secagg.protocols.pairwise.graph import Neighbourhood
+from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError, client_name
+
+_NEXT = {ADVERTISE: SHARE, SHARE: DELIVER, DELIVER: UPLOAD, UNMASK: None}
+
+
+class PairwiseClient(Client):
+    """Takes each step once and in order, and stops for good at a failed check."""
+
+    def __init__(self, round: Round, name: str, sizes: Neighbourhood) -> None:
+        super().__init__(round, name)
+        self._sizes = sizes
+        self._position = wire.address(name)
+        self._expected: str | None = ADVERTISE
+        self._cipher_secret = new_seed()
+        self._secrets = Ring(common.PRIME).random(2 * common.SECRET_ELEMENTS)
+        self._public_keys = (b"", b"")
+        self._roster: list[int] = []
+        self._cipher_keys: dict[int, bytes] = {}
+        self._pair_seeds: dict[int, bytes] = {}
+        # For each client, a share of its mask-key secret, then one of its self mask's.
+        self._shares: dict[int, bytes] = {}
+
+    def receive(self, message: Message) -> list[Message]:
+        phase, server = message.phase, self.round.protocol.coordinator
+        if message.sender != server or phase != self._expected or phase == UPLOAD:
+            raise ValueError("it is out of order")
+        self._expected = None
+        step = {
+            ADVERTISE: self._advertise,
+            SHARE: self._share,
+            DELIVER: self._take_shares,
+            UNMASK: self._unmask,
+        }[phase]
+        reply = step(message.body)
+        self._expected = _NEXT[phase]
+        return [] if reply is None else [self.message(server, phase, *reply)]
+
+    def _key_pairs(self) -> tuple[keys.KeyPair, keys.KeyPair]:
+        """Rebuilt when needed, since key objects cannot be pickled for a worker."""
+        secret = self._secrets.tobytes()[:SECRET_BYTES]
+        mask_key = common.mask_key(self.round, secret, self._position)
+        return keys.KeyPair(self._cipher_secret), mask_key
+
+    def _advertise(self, body: memoryview) -> list[bytes] | None:
+        wire.expect_size(body, 0)
+        cipher_key, mask_key = self._key_pairs()
+        self._public_keys = cipher_key.public, mask_key.public
+        return list(self._public_keys)
+
+    def _share(self, body: memoryview) -> list[bytes] | None:
+        round, me = self.round, self._position
+        roster = self._checked_roster(body)
+        self._roster = list(roster)
+        cipher_key, mask_key = self._key_pairs()
+        shares = shamir.split(
+            self._secrets, len(roster), self._sizes.threshold, common.PRIME
+        )
+        reply = [common.commitment(round, self._self_secret, me)]
+        for (peer, theirs), share in zip(roster.items(), shares, strict=True):
+            if peer == me:
+                self._shares[me] = share.tobytes()
+                continue
+            try:
+                for_shares = cipher_key.agree(theirs[0])
+                for_masks = mask_key.agree(theirs[1])
+            except ValueError:
+                raise ValueError(f"client {peer} has a low-order key") from None
+            self._pair_seeds[peer] = common.pair_seed(round, for_masks, me, peer)
+            # With all four keys in it, two ends that see different keys cannot talk.
+            seen = (*roster[min(me, peer)], *roster[max(me, peer)])
+            names = map(client_name, sorted((me, peer)))
+            key = round.derive(b"".join((for_shares, *seen)), "shares", *names)
+            self._cipher_keys[peer] = key
+            route = round.context("shares", self.name, client_name(peer))
+            reply.append(keys.encrypt(key, share.tobytes(), route))
+        return reply
+
+    def _checked_roster(self, body: memoryview) -> dict[int, tuple[bytes, bytes]]:
+        count, extra = divmod(len(body), common.ROSTER_ENTRY.size)
+        if extra or count > self._sizes.neighbours + 1:
+            raise ValueError("its list of neighbours has the wrong size")
+        entries = list(common.ROSTER_ENTRY.iter_unpack(body))
+        roster = {peer: (first, second) for peer, first, second in entries}
+        if sorted(roster) != [entry[0] for entry in entries]:
+            raise ValueError("its neighbours are repeated or out of order")
+        invited = self.round.clients
+        for peer in roster:
+            if invited[bisect.bisect_right(invited, peer) - 1] != peer:
+                raise ValueError(f"client {peer} was not invited")
+        if roster.get(self._position) != self._public_keys:
+            raise ValueError("it lacks this client's own keys")
+        if len({key for pair in roster.values() for key in pair}) != 2 * count:
+            raise ValueError("a public key appears twice")
+        self._require_alive(count)
+        return roster
+
+    def _take_shares(self, body: memoryview) -> list[bytes] | None:
+        others = [peer for peer in self._roster if peer != self._position]
+        start = wire.subset_size(len(others))
+        senders = wire.unpack_subset(body[:start], others)
+        wire.expect_size(body, start + len(senders) * SEALED_BYTES)
+        self._require_alive(len(senders) + 1)
+        for index, peer in enumerate(senders):
+            sealed = bytes(body[start + index * SEALED_BYTES :][:SEALED_BYTES])
+            route = self.round.context("shares", client_name(peer), self.name)
+            try:
+                shares = keys.decrypt(self._cipher_keys[peer], sealed, route)
+            except ValueError:
+                raise ValueError(f"client {peer}'s share has a bad tag") from None
+            self._shares[peer] = shares
+        self._pair_seeds = {peer: self._pair_seeds[peer] for peer in senders}
+        self._cipher_keys = {}
+        return None
+
+    def upload(self, vector: Vector) -> list[Message]:
+        if self._expected != UPLOAD:
+            raise ProtocolError(
+                self.name, UPLOAD, "it has no unused masks to upload with"
+            )
+        self._expected = UNMASK
+        round, me = self.round, self._position
+        vector += round.layout.expand(common.self_seed(round, self._self_secret, me))
+        for peer, seed in self._pair_seeds.items():
+            mask = round.layout.expand(seed)
+            vector = vector + mask if me < peer else vector - mask
+        self._pair_seeds = {}
+        return [self.message(round.protocol.coordinator, UPLOAD, *vector.pack())]
+
+    def _unmask(self, body: memoryview) -> list[bytes] | None:
+        """Gives up one of each neighbour's two secrets, never both."""
+        count, extra = divmod(len(body), common.POSITION.size)
+        if extra or count > len(self._shares):
+            raise ValueError("its list of dropped clients has the wrong size")
+        dropped = {peer for (peer,) in common.POSITION.iter_unpack(body)}
+        if self._position in dropped:
+            raise ValueError("it lists this live client as dropped")
+        if len(dropped) != count or not dropped <= self._shares.keys():
+            raise ValueError("it lists a client twice, or one that is no neighbour")
+        self._require_alive(len(self._shares) - count)
+        return [
+            shares[:SECRET_BYTES] if peer in dropped else shares[SECRET_BYTES:]
+            for peer, shares in sorted(self._shares.items())
+            if peer != self._position or self._sizes.own_share
+        ]
+
+    @property
+    def _self_secret(self) -> bytes:
+        return self._secrets.tobytes()[SECRET_BYTES:]
+
+    def _require_alive(self, alive: int) -> None:
+        """``alive`` includes this client."""
+        needed = self._sizes.threshold + (not self._sizes.own_share)
+        if self._sizes.neighbours >= len(self.round.clients) - 1:
+            needed = max(needed, self.round.min_clients)  # It sees the whole cohort.
+        if alive < needed:
+            raise ValueError(
+                f"it leaves {alive} live clients where {needed} are needed"
+            )

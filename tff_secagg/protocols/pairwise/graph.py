@@ -1,0 +1,125 @@
+"""How many neighbours each client needs, and how many of them can unmask it.
+
+The sparse graph is that of Bell et al. (2020): clients stand on a ring in random
+order, and each has half its neighbours on either side.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import random
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.errors import InputError
+
+_PRIVACY_FAILURE = 2.0**-41  # For each of the two ways in which privacy can fail.
+_ABORT = 2.0**-20
+_SMALLEST_SPARSE_COHORT = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Neighbourhood:
+    """Each client has ``neighbours`` peers, and ``threshold`` shares unmask it.
+
+    ``max_dropouts`` is how many clients a sparse graph was sized to lose, and
+    ``own_share`` says whether a client's share of its own secrets counts.
+    """
+
+    neighbours: int
+    threshold: int
+    max_dropouts: int | None = None
+    own_share: bool = True
+
+
+@functools.lru_cache(maxsize=256)
+def size_graph(n: int, corrupt: float, dropout: float, lying: bool) -> Neighbourhood:
+    """Returns the smallest graph that is private and finishes for ``n`` clients."""
+    # Rounded first, or 0.29 of 100 clients would be 28.
+    corrupted, dropped = round(corrupt * n, 6), math.floor(round(dropout * n, 6))
+    if n >= _SMALLEST_SPARSE_COHORT:
+        sparse = _size_sparse(n, math.floor(corrupted), dropped, lying)
+        if sparse:
+            return sparse
+    if n < 2:
+        return Neighbourhood(0, 1)
+    least = max(math.ceil((n + corrupted) / 2 if lying else corrupted) + 1, 2)
+    if least > n - dropped:
+        raise InputError(
+            f"With corrupt={corrupt}, Pairwise needs {least} of {n} clients to finish, "
+            f"but dropout={dropout} leaves {n - dropped}. Lower one of the fractions "
+            "or invite more clients."
+        )
+    return Neighbourhood(n - 1, max(least, min(n // 2 + 1, n - dropped)))
+
+
+def _size_sparse(
+    n: int, corrupt: int, dropped: int, lying: bool
+) -> Neighbourhood | None:
+    k = 2
+    while k < n - 1:
+        too_many = n * np.cumsum(_hypergeometric(n, corrupt, k)[::-1])
+        worst = int(np.count_nonzero(too_many >= _PRIVACY_FAILURE)) - 1
+        threshold = max((k + worst + 2) // 2 if lying else worst + 1, 2)
+        too_few = n * np.cumsum(_hypergeometric(n, n - dropped, k))
+        shortfall = threshold - int(np.count_nonzero(too_few < _ABORT))
+        if shortfall <= 0 and _is_hard_to_cut(n, corrupt + dropped, k):
+            # The bound for a lying server leaves no room for one more share.
+            return Neighbourhood(k, threshold, dropped, own_share=not lying)
+        # One more neighbour makes up for at most one missing share.
+        k += max(shortfall + shortfall % 2, 2)
+    return None
+
+
+def _is_hard_to_cut(n: int, bad: int, k: int) -> bool:
+    """Whether two runs of k/2 corrupt or dropped clients are unlikely enough."""
+    if bad < k:
+        return True
+    log_chance = _log_choose(bad, k) - _log_choose(n, k)
+    return n * (n - k - 1) / 2 * math.exp(log_chance) < _PRIVACY_FAILURE
+
+
+def _log_choose(n: int, k: int) -> float:
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+
+
+def _hypergeometric(n: int, marked: int, draws: int) -> Array:
+    """The chances of 0 to ``draws`` marked clients among ``draws`` of ``n``."""
+    low, high = max(0, draws - (n - marked)), min(marked, draws)
+    i = np.arange(low, high, dtype=np.float64)
+    ratios = (marked - i) * (draws - i) / ((i + 1) * (n - marked - draws + i + 1))
+    logs = np.concatenate(([0.0], np.cumsum(np.log(ratios))))
+    chances = np.zeros(draws + 1)
+    chances[low : high + 1] = np.exp(logs - logs.max())
+    chances /= chances.sum()
+    return chances
+
+
+class Graph:
+    """A ring of clients in an order that nobody can predict."""
+
+    def __init__(self, clients: Sequence[int], neighbours: int) -> None:
+        self._ring = random.SystemRandom().sample(clients, len(clients))
+        self._places = {client: place for place, client in enumerate(self._ring)}
+        self._reach = neighbours // 2
+        self._complete = neighbours >= len(clients) - 1
+
+    def around(self, client: int) -> list[int]:
+        """Returns a client and its neighbours, in ascending order."""
+        if self._complete:
+            return sorted(self._ring)
+        place, ring = self._places[client], self._ring
+        steps = range(-self._reach, self._reach + 1)
+        return sorted(ring[(place + step) % len(ring)] for step in steps)
+
+    def connects(self, clients: Collection[int]) -> bool:
+        """Whether these clients form one piece. One gap in a ring still leaves one."""
+        if self._complete or not clients:
+            return True
+        places = sorted(self._places[client] for client in clients)
+        gaps = np.diff(places, append=places[0] + len(self._ring))
+        return bool(np.count_nonzero(gaps > self._reach) < 2)

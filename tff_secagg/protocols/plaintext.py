@@ -1,0 +1,33 @@
+"""The protocol without secrecy."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
+from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.wire import HEADER, UPLOAD, Message
+
+
+@dataclasses.dataclass(frozen=True)
+class Plaintext(Protocol):
+    """Sends inputs in the clear, with the same checks and dropouts as the others.
+
+    It is the oracle for tests, and the fastest way to sweep over settings.
+    """
+
+    reusable_batches = True
+
+    def client(self, round: Round, name: str) -> Client:
+        return _Client(round, name)
+
+    def server(self, round: Round, name: str) -> Server:
+        return Server(round, name)
+
+    def cost(self, layout: Layout, clients: int) -> Cost:
+        return Cost(HEADER.size + layout.packed_size, 0, 0, client_rounds=1)
+
+
+class _Client(Client):
+    def upload(self, vector: Vector) -> list[Message]:
+        return [self.message(self.round.servers[0], UPLOAD, *vector.pack())]

@@ -1,0 +1,85 @@
+"""One tensor of a secure sum, and the checks on a client's value for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.ring import remainder
+from tff_secagg.errors import InputError
+from tff_secagg.protocols.settings import store, whole_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """A tensor to sum: either of values from 0 to ``max_input``, or modulo ``modulus``.
+
+    ``hide_carries`` demands that a modular sum reveal nothing but its remainder.
+    ``clear_bytes`` is the size of one element when it is sent without a protocol.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    max_input: int | None = None
+    modulus: int | None = None
+    hide_carries: bool = False
+    clear_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.max_input is None) == (self.modulus is None):
+            raise InputError(f"Give {self.name!r} either max_input or modulus.")
+        store(self, shape=tuple(whole_number("A dimension", n, 0) for n in self.shape))
+        if self.modulus is None:
+            name = f"max_input of {self.name!r}"
+            store(self, max_input=whole_number(name, self.max_input, 0, 2**64))
+        else:
+            name = f"The modulus of {self.name!r}"
+            store(self, modulus=whole_number(name, self.modulus, 1, 2**64))
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def largest(self) -> int:
+        """The largest value that one client can contribute."""
+        return self.modulus - 1 if self.modulus else self.max_input or 0
+
+    def checked(self, client: int, value: Array) -> Array:
+        """Returns a client's value flat and within range. No error shows a value."""
+        value = np.asarray(value)
+        if value.shape != self.shape:
+            raise InputError(
+                f"Client {client} sent {self.name!r} with shape {value.shape}, but "
+                f"the sum has shape {self.shape}."
+            )
+        flat = value.ravel()
+        if not self.size:
+            return flat
+        if flat.dtype.kind not in "iub":
+            raise InputError(
+                f"Client {client} sent {self.name!r} as {flat.dtype}, but a secure "
+                "sum takes integers of at most 64 bits. Quantise it first."
+            )
+        if self._within_range(flat):
+            return flat
+        if self.modulus:
+            return remainder(flat, self.modulus)
+        raise InputError(
+            f"Client {client} sent {self.name!r} with a value outside the range "
+            f"[0, {self.largest}]. Clip it, or raise the sum's max_input or bit width."
+        )
+
+    def _within_range(self, flat: Array) -> bool:
+        if self.size == 1:
+            return bool(0 <= flat.item() <= self.largest)
+        limit = self.largest
+        if flat.dtype.kind == "i":
+            # Read as unsigned, a negative number is huge: one pass checks both ends.
+            limit = min(limit, (1 << 8 * flat.itemsize - 1) - 1)
+            flat = flat.view(flat.dtype.str.replace("i", "u"))
+        return int(flat.max()) <= limit

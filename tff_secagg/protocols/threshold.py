@@ -1,0 +1,191 @@
+"""Shamir sharing between servers, any ``threshold`` of which finish the round."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tff_secagg.crypto import shamir
+from tff_secagg.crypto.packing import Array
+from tff_secagg.errors import InputError
+from tff_secagg.protocols import wire
+from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
+from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.release import RELEASE, ShareHolder
+from tff_secagg.protocols.segment import Segment
+from tff_secagg.protocols.settings import store, whole_number
+from tff_secagg.protocols.wire import COLLECTOR, HEADER, UPLOAD, Message, ProtocolError
+
+QUORUM, AGREE = "quorum", "agree"
+
+
+@dataclasses.dataclass(frozen=True)
+class Threshold(Protocol):
+    """Any ``threshold`` of the servers finish a round, and fewer learn nothing.
+
+    Server i holds the Shamir share at the point i + 1. A collector, which sees no
+    share of any one client, gathers the servers' sums and checks any spare ones.
+    """
+
+    servers: int = 5
+    threshold: int = 3
+
+    coordinator = COLLECTOR
+    setup_phases = (QUORUM,)
+    closing_phases = (AGREE, RELEASE)
+    reusable_batches = True
+
+    def __post_init__(self) -> None:
+        servers = whole_number("servers", self.servers, 2, 2**15)
+        threshold = whole_number("threshold", self.threshold, 2, servers)
+        store(self, servers=servers, threshold=threshold)
+
+    @property
+    def servers_needed(self) -> int:
+        return self.threshold
+
+    def moduli(self, segment: Segment, clients: int) -> tuple[int, ...]:
+        modulus = segment.modulus
+        if not segment.largest or not segment.size:
+            return (1,)
+        if modulus and modulus > self.servers and shamir.is_usable_prime(modulus):
+            return (modulus,)
+        if modulus and segment.hide_carries:
+            raise InputError(
+                f"The sum of {segment.name!r} modulo {modulus} must hide its carries, "
+                "but Threshold would add it in a wider prime field, which reveals "
+                "them. Use Additive or Pairwise."
+            )
+        return shamir.primes_for(segment.largest * max(clients, 1), self.servers)
+
+    def client(self, round: Round, name: str) -> Client:
+        return _Client(round, name)
+
+    def server(self, round: Round, name: str) -> Server:
+        return (_Collector if name == COLLECTOR else _Holder)(round, name)
+
+    def vector_bytes(self, packed: int) -> int:
+        return self.servers * packed
+
+    def cost(self, layout: Layout, clients: int) -> Cost:
+        vector = HEADER.size + layout.packed_size
+        subset = HEADER.size + wire.subset_size(clients)
+        return Cost(
+            upload=self.servers * vector,
+            download=0,
+            between_servers=self.servers * (2 * HEADER.size + 2 * subset + vector),
+            client_rounds=1,
+        )
+
+
+class _Client(Client):
+    def upload(self, vector: Vector) -> list[Message]:
+        servers, threshold = self.round.servers, self.round.protocol.servers_needed
+        bodies: dict[str, list[Array]] = {server: [] for server in servers}
+        for block, values in vector.blocks():
+            shares = shamir.split(values, len(servers), threshold, block.ring.modulus)
+            for body, share in zip(bodies.values(), shares, strict=True):
+                body += block.ring.pack(share)
+        return [self.message(server, UPLOAD, *bodies.pop(server)) for server in servers]
+
+
+class _Holder(ShareHolder):
+    def begin(self, phase: str) -> list[Message]:
+        if phase != AGREE:
+            return []
+        clients = wire.pack_subset(self.contributors, self.round.clients)
+        return [self.message(COLLECTOR, AGREE, clients)]
+
+    def receive(self, message: Message) -> list[Message]:
+        if message.phase != QUORUM:
+            return super().receive(message)
+        wire.expect_size(message.body, 0)
+        return [self.message(COLLECTOR, QUORUM)]
+
+
+class _Collector(Server):
+    def __init__(self, round: Round, name: str) -> None:
+        super().__init__(round, name)
+        self._quorum: list[str] = []
+        self._holdings: dict[str, frozenset[int]] = {}
+        self._sums_by_point: dict[int, Vector] = {}
+
+    def begin(self, phase: str) -> list[Message]:
+        round = self.round
+        if phase == QUORUM:
+            return [self.message(server, QUORUM) for server in round.servers]
+        if phase == AGREE:
+            return []
+        votes = Counter(self._holdings.values()).most_common(1)
+        agreed, count = votes[0] if votes else (frozenset[int](), 0)
+        round.require_servers(count, AGREE)
+        round.require_clients(len(agreed))
+        clients = wire.pack_subset(agreed, round.clients)
+        return [
+            self.message(server, RELEASE, clients)
+            for server, held in self._holdings.items()
+            if held == agreed
+        ]
+
+    def receive(self, message: Message) -> list[Message]:
+        server, round = message.sender, self.round
+        if server not in (round.servers if message.phase == QUORUM else self._quorum):
+            raise ValueError("it is not in the quorum")
+        if message.phase == QUORUM:
+            wire.expect_size(message.body, 0)
+            self._quorum.append(server)
+        elif message.phase == AGREE:
+            held = wire.unpack_subset(message.body, round.clients)
+            self._holdings[server] = frozenset(held)
+        else:
+            point = round.servers.index(server) + 1
+            self._sums_by_point[point] = round.layout.unpack(message.body)
+        return []
+
+    def quorum(self) -> Sequence[str]:
+        return self._quorum
+
+    def total(self) -> Vector:
+        sums, threshold = self._sums_by_point, self.round.protocol.servers_needed
+        self.round.require_servers(len(sums), RELEASE)
+        totals = []
+        for blocks in zip(*(vector.blocks() for vector in sums.values()), strict=True):
+            prime = blocks[0][0].ring.modulus
+            shares = {p: values for p, (_, values) in zip(sums, blocks, strict=True)}
+            total = _reconstruct(shares, threshold, prime)
+            if total is None:
+                raise _inconsistency(shares, threshold, prime)
+            totals.append(total)
+        return self.round.layout.from_blocks(totals)
+
+
+def _reconstruct(
+    shares: Mapping[int, Array], threshold: int, prime: int
+) -> Array | None:
+    """Returns the secret, or None if a spare share lies off the polynomial."""
+    points = list(shares)[:threshold]
+    rows = np.stack([shares[point] for point in points])
+    for spare in list(shares)[threshold:]:
+        if (shamir.interpolate(points, rows, prime, spare) != shares[spare]).any():
+            return None
+    return shamir.interpolate(points, rows, prime)
+
+
+def _inconsistency(
+    shares: Mapping[int, Array], threshold: int, prime: int
+) -> ProtocolError:
+    """Names the server without which the others agree; that takes two spares."""
+    suspects = [
+        point
+        for point in shares
+        if _reconstruct(
+            {p: s for p, s in shares.items() if p != point}, threshold, prime
+        )
+        is not None
+    ]
+    names = " or ".join(wire.server_name(p - 1) for p in sorted(suspects or shares))
+    problem = "its sum is inconsistent with the other servers', so no total was given"
+    return ProtocolError(names, RELEASE, problem)
