@@ -62,7 +62,7 @@ class Examples:
 
     def _take(self, rows: Array) -> Examples:
         taken = {name: array[rows] for name, array in self._by_row().items()}
-        return dataclasses.replace(self, **(taken | {"held_out": None}))
+        return dataclasses.replace(self, **{**taken, "held_out": None})
 
 
 def held_out_split(

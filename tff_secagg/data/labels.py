@@ -46,8 +46,7 @@ def client_names(values: Array, place: Callable[[int], str]) -> Array:
     """Return the name of each row's client."""
     names, first_rows, codes = _distinct(values, place, "client")
     _warn_of_case(names, first_rows, place)
-    if values.dtype.kind == "f":
-        names = [name.removesuffix(".0") for name in names]
+    names = [re.sub(r"^(\d+)[.,]00?$", r"\1", name) for name in names]
     return np.array(names)[codes]
 
 

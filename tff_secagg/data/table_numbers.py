@@ -29,15 +29,18 @@ def find_decimal_mark(
     """Return the table's decimal mark and, if that is only a guess, a cell in doubt.
 
     "1,5" and "1.234,5" prove a comma. "1.234" proves nothing, and is in doubt unless
-    that reading is the one that goes with the delimiter.
+    that reading is the one that goes with the delimiter. Tabs go with either, so there
+    it is in doubt too if its column also holds a whole number, such as "980".
     """
     usual = "," if delimiter == ";" else "."
     for mark in (usual, _OTHER_MARK[usual]):
         if any(_proves(mark, cell) for cell in _cells_with_marks(columns)):
             return mark, None
-    for cell in _cells_with_marks(columns):
-        if _OTHER_MARK[usual] in cell and _EITHER_WAY.fullmatch(cell.strip()):
-            return usual, cell
+    for cells in columns:
+        mixed = delimiter not in ",;" and any(cell.isdigit() for cell in cells)
+        for cell in _cells_with_marks([cells]):
+            if _EITHER_WAY.fullmatch(cell.strip()) and (mixed or usual not in cell):
+                return usual, cell
     return usual, None
 
 

@@ -82,7 +82,8 @@ def _read_text(path: Path) -> str:
     content = path.read_bytes()
     if content.startswith(b"\x1f\x8b"):
         try:
-            content = gzip.open(io.BytesIO(content)).read(MAX_TABLE_BYTES + 1)  # noqa: SIM115
+            with gzip.open(io.BytesIO(content)) as unpacked:
+                content = unpacked.read(MAX_TABLE_BYTES + 1)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise InputError(f"{path} is truncated or damaged.") from None
     if len(content) > MAX_TABLE_BYTES:
@@ -91,7 +92,7 @@ def _read_text(path: Path) -> str:
 
 
 def _find_header(path: Path, text: str, labels: Sequence[str]) -> _Header:
-    """Take the first of the fullest rows, preferring one that names the label."""
+    """Take the fullest row that names the label, or else the one with most words."""
     lines = re.finditer(r".*\n|.+", text)
     top = [line[0] for line in itertools.islice(lines, _HEADER_SEARCH_ROWS)]
     candidates = []
@@ -106,17 +107,17 @@ def _find_header(path: Path, text: str, labels: Sequence[str]) -> _Header:
             words = sum(any(map(str.isalpha, name)) for name in names)
             filled = sum(map(bool, names))
             has_label = any(plain_name(name) in labels for name in names)
-            rank = (has_label and filled > 1, words > 0 and filled > 1, filled, -index)
-            candidates.append((rank, _Header(delimiter, index + 1, names, width)))
-    if not candidates or not text.strip():
-        raise InputError(f"{path} is empty, or not a table.")
-    rank, header = max(candidates, key=lambda candidate: candidate[0])
-    if not rank[0] and not rank[1]:
+            if filled > 1 and words:
+                rank = (has_label, filled if has_label else words, -index)
+                candidates.append((rank, _Header(delimiter, index + 1, names, width)))
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    if not candidates:
         raise InputError(
             f"{path} has no header: a row that names the columns, separated by commas, "
             "semicolons or tabs."
         )
-    return header
+    return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
 def _read_cells(path: Path, text: str, header: _Header) -> pd.DataFrame:
@@ -234,7 +235,7 @@ def _read_features(
                 "decimal mark or a thousands separator. Give the file's decimal mark "
                 "with --decimal . or --decimal ,"
             )
-    x = np.stack(
+    x: Array = np.stack(
         [parse_numbers(s, decimal)[c] for c, s in zip(codes, spellings, strict=True)], 1
     )
     finite = np.isfinite(x)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from tff_secagg import data
+from tff_secagg.errors import InputError
+
+
+def test_digits_are_images_from_0_to_1():
+    digits = data.load_digits()
+    assert (digits.x.shape, digits.x.min(), digits.x.max()) == ((1797, 8, 8), 0, 1)
+    assert digits.classes == tuple("0123456789")
+
+
+def test_the_split_is_seeded_stratified_and_loses_no_row():
+    labels = np.repeat([0, 1, 2], [700, 299, 1])
+    examples = data.Examples(np.arange(1000), labels, clients=np.arange(1000) * 2)
+    train, test = data.held_out_split(examples, 0.2, seed=1)
+    assert sorted([*train.x, *test.x]) == list(range(1000))
+    assert np.bincount(test.y, minlength=3).tolist() == [140, 60, 0]
+    np.testing.assert_array_equal(train.y, labels[train.x])
+    np.testing.assert_array_equal(train.clients, train.x * 2)
+    same, other = (data.held_out_split(examples, seed=seed)[1] for seed in (1, 2))
+    assert list(same.x) == list(test.x) != list(other.x)
+
+
+def test_impossible_examples_and_splits_are_refused():
+    with pytest.raises(InputError, match="class number"):
+        data.Examples([1, 2], [0.5, 1])
+    with pytest.raises(InputError, match="holds class 2, but 2 are named"):
+        data.Examples([1, 2], [0, 2], classes=("a", "b"))
+    with pytest.raises(InputError, match="too few to hold any out"):
+        data.held_out_split(data.Examples([1, 2], [0, 1]))
+    with pytest.raises(InputError, match="fraction"):
+        data.held_out_split(data.Examples([1, 2], [0, 0]), 20)
