@@ -17,6 +17,7 @@ from tff_secagg.errors import SecAggError
 
 _COMMANDS = [
     "setup",
+    "shares",
 ]
 
 

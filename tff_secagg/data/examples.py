@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +32,9 @@ class Examples:
     held_out: Array | None = None
 
     def __post_init__(self) -> None:
-        for name, array in aligned_arrays(self._by_row()).items():
+        by_row = {n: getattr(self, n) for n in ("x", "y", "clients", "held_out")}
+        given = {name: array for name, array in by_row.items() if array is not None}
+        for name, array in aligned_arrays(given).items():
             object.__setattr__(self, name, array)
         if self.y.ndim != 1 or self.y.dtype.kind not in "iu" or self.y.min() < 0:
             raise InputError("y must hold one class number, from 0 up, for each row.")
@@ -56,13 +57,9 @@ class Examples:
         """Return ``x`` and ``y`` by name, as ``Batches`` and TFF's models take them."""
         return collections.OrderedDict(x=self.x, y=self.y)
 
-    def _by_row(self) -> dict[str, Any]:
-        fields = {n: getattr(self, n) for n in ("x", "y", "clients", "held_out")}
-        return {name: array for name, array in fields.items() if array is not None}
-
     def _take(self, rows: Array) -> Examples:
-        taken = {name: array[rows] for name, array in self._by_row().items()}
-        return dataclasses.replace(self, **{**taken, "held_out": None})
+        clients = None if self.clients is None else self.clients[rows]
+        return Examples(self.x[rows], self.y[rows], self.classes, clients, self.columns)
 
 
 def held_out_split(

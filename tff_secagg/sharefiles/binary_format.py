@@ -1,0 +1,78 @@
+"""Share files: a fixed prefix, a JSON header, the values, and a SHA-256 of all that."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from tff_secagg.crypto.ring import Ring
+from tff_secagg.errors import InputError
+from tff_secagg.sharefiles.models import Array
+from tff_secagg.sharefiles.share import (
+    FORMAT_VERSION,
+    Share,
+    check_version,
+    share_from_header,
+)
+
+MAGIC = b"TFFSHARE"
+_PREFIX = struct.Struct("<8sHIQ")  # Magic, version, bytes of header, bytes of values.
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def mask(size: int) -> Array:
+    """Return values that are uniform modulo 2⁶⁴, and so in every narrower lane."""
+    return Ring(2**64).random(size).view(np.int64)
+
+
+def encode(share: Share) -> bytes:
+    assert share.run is not None
+    header = json.dumps(share.header()).encode()
+    values = b"".join(
+        part.astype(share.run.lane(layer)).tobytes()
+        for layer, part in share.run.encoding.parts(share.values)
+    )
+    prefix = _PREFIX.pack(MAGIC, FORMAT_VERSION, len(header), len(values))
+    content = prefix + header + values
+    return content + hashlib.sha256(content).digest()
+
+
+def decode(path: Path, content: bytes) -> Share:
+    header, lanes = _verified_parts(path, content)
+    try:
+        share = share_from_header(path, False, json.loads(header), np.empty(0))
+    except ValueError:
+        raise InputError(f"{path} has a damaged header.") from None
+    run = share.run
+    if run is None or len(lanes) != sum(
+        layer.size * run.lane(layer).itemsize for layer in run.encoding.layout
+    ):
+        raise InputError(f"{path} has a header that does not match its values.")
+    values, offset = np.empty(run.encoding.size, np.int64), 0
+    for layer, part in run.encoding.parts(values):
+        part[:] = np.frombuffer(lanes, run.lane(layer), layer.size, offset)
+        offset += layer.size * run.lane(layer).itemsize
+    return dataclasses.replace(share, values=values)
+
+
+def _verified_parts(path: Path, content: bytes) -> tuple[bytes, memoryview]:
+    if len(content) < _PREFIX.size:
+        raise InputError(f"{path} is truncated: it has only {len(content)} bytes.")
+    _, version, header_bytes, value_bytes = _PREFIX.unpack_from(content)
+    check_version(path, version)
+    start = _PREFIX.size + header_bytes
+    end = start + value_bytes
+    if len(content) < end + _CHECKSUM_BYTES:
+        raise InputError(
+            f"{path} is truncated: it has {len(content):,} of "
+            f"{end + _CHECKSUM_BYTES:,} bytes. Copy it again."
+        )
+    view = memoryview(content)
+    if hashlib.sha256(view[:end]).digest() != content[end:]:
+        raise InputError(f"{path} is damaged: its checksum is wrong. Copy it again.")
+    return content[_PREFIX.size : start], view[start:end]

@@ -1,0 +1,98 @@
+"""Checks that shares belong together. Any that do not would add up to noise."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tff_secagg.errors import InputError
+from tff_secagg.sharefiles.encoding import check_same_layout
+from tff_secagg.sharefiles.share import MAX_CLIENTS, SERVER_NAMES, Share
+
+
+def check_same_run(share: Share, other: Share) -> None:
+    both = f"{other.path} and {share.path}"
+    if share.text != other.text:
+        raise InputError(f"{both} are from different runs: only one of them is text.")
+    if share.run and other.run:
+        mine, theirs = share.run.encoding, other.run.encoding
+        for what, one, another in (
+            ("are from different runs", other.run.name, share.run.name),
+            (
+                "count different numbers of clients",
+                other.run.clients,
+                share.run.clients,
+            ),
+            (
+                "count different numbers of servers",
+                other.run.servers,
+                share.run.servers,
+            ),
+            ("have different scales", theirs.scale, mine.scale),
+            ("have different clamps", theirs.clamp, mine.clamp),
+        ):
+            if one != another:
+                raise InputError(f"{both} {what}: {one!r} and {another!r}.")
+        check_same_layout(mine.layout, str(share.path), theirs.layout, str(other.path))
+    if len(share.values) != len(other.values):
+        raise InputError(
+            f"{both} hold {len(other.values):,} and {len(share.values):,} values: one "
+            "is truncated, or they have different layouts."
+        )
+
+
+def count_clients(total: Share, stated: int | None) -> int | None:
+    """Return the number of clients in a server's sum, if known; none may be missing."""
+    if stated is not None and not 1 <= stated <= MAX_CLIENTS:
+        raise InputError(f"--clients cannot be {stated}.")
+    if not total.splits:
+        return stated
+    expected = total.run.clients if total.run else stated or max(total.splits) + 1
+    if stated not in (None, expected) or max(total.splits) >= expected:
+        found = max(expected, max(total.splits) + 1)
+        raise InputError(
+            f"The shares are of {found} clients, not {stated or expected}."
+        )
+    if missing := set(range(expected)) - set(total.splits):
+        raise InputError(
+            f"Missing {_clients(missing)} of {expected} (numbered from 0) among the "
+            f"shares with {total.path}."
+        )
+    return expected
+
+
+def check_all_servers(sums: Sequence[Share]) -> None:
+    """Require one sum from each server, all over the same splits."""
+    servers = next((share.run.servers for share in sums if share.run), 2)
+    missing = set(SERVER_NAMES[:servers]) - {share.server for share in sums}
+    if len(sums) < servers and all(share.server for share in sums):
+        raise InputError(
+            f"Missing the sum of server {' and '.join(sorted(missing))}: all {servers} "
+            "servers are needed."
+        )
+    if len(sums) != servers:
+        raise InputError(
+            f"Expected one sum from each of {servers} servers, not {len(sums)}. Shares "
+            "are told apart by names such as A_C000.txt."
+        )
+    first, *others = [share for share in sums if share.splits] or sums
+    for share in others:
+        if odd := first.splits.keys() ^ share.splits.keys():
+            raise InputError(
+                f"Missing {_clients(odd)} from one of {first.path} and {share.path}."
+            )
+        redone = [
+            client
+            for client, name in share.splits.items()
+            if name and first.splits[client] not in (name, None)
+        ]
+        if redone:
+            raise InputError(
+                f"{first.path} and {share.path} are from different runs of split for "
+                f"{_clients(redone)}. Every server needs its share of the same split."
+            )
+
+
+def _clients(numbers: Collection[int]) -> str:
+    listed = ", ".join(map(str, sorted(numbers)[:10]))
+    more = f" and {len(numbers) - 10} more" if len(numbers) > 10 else ""
+    return f"client{'s' * (len(numbers) > 1)} {listed}{more}"

@@ -1,0 +1,96 @@
+"""One server's share of some clients' models, and the header that describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import string
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tff_secagg.errors import InputError
+from tff_secagg.sharefiles.encoding import Encoding, Layer
+from tff_secagg.sharefiles.models import Array
+
+FORMAT_VERSION = 1
+SERVER_NAMES = string.ascii_uppercase
+MAX_CLIENTS = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What all sites and servers must agree on."""
+
+    name: str
+    servers: int
+    clients: int
+    encoding: Encoding
+
+    def __post_init__(self) -> None:
+        for what, count, low, high in (
+            ("servers", self.servers, 2, len(SERVER_NAMES)),
+            ("clients", self.clients, 1, MAX_CLIENTS),
+        ):
+            if not isinstance(count, int) or not low <= count <= high:
+                raise InputError(
+                    f"There must be from {low} to {high:,} {what}, not {count!r}."
+                )
+
+    def lane(self, layer: Layer) -> np.dtype[Any]:
+        """Return the integer type whose wrap-around is this layer's modulus."""
+        fits = self.clients * self.encoding.limit(layer) < 2**31
+        return np.dtype("<i4" if fits else "<i8")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Share:
+    """A share in memory. Text from other tools leaves some facts unknown, as None.
+
+    Attributes:
+        splits: For each client in it, the random name of the split that made its
+            shares. Only shares of one split cancel.
+    """
+
+    path: Path
+    text: bool
+    run: Run | None
+    server: str | None
+    splits: Mapping[int, str | None]
+    values: Array = dataclasses.field(repr=False)
+
+    def header(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT_VERSION,
+            "run": self.run and dataclasses.asdict(self.run),
+            "server": self.server,
+            "splits": {str(client): name for client, name in self.splits.items()},
+            "values": len(self.values),
+        }
+
+
+def check_version(path: Path, version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has version {version} of the share format, and this tff_secagg "
+            f"reads version {FORMAT_VERSION}. Upgrade it."
+        )
+
+
+def share_from_header(path: Path, text: bool, header: Any, values: Array) -> Share:
+    """The inverse of ``Share.header``."""
+    try:
+        run = header["run"] and _run_from_header(**header["run"])
+        splits = {int(client): name for client, name in header["splits"].items()}
+        return Share(path, text, run, header["server"], splits, values)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f"{path} has a damaged header.") from None
+
+
+def _run_from_header(encoding: dict[str, Any], **run: Any) -> Run:
+    layout = tuple(
+        Layer(layer["name"], tuple(layer["shape"]), layer["integer"])
+        for layer in encoding["layout"]
+    )
+    return Run(**run, encoding=Encoding(layout, encoding["scale"], encoding["clamp"]))

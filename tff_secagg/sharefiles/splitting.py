@@ -1,0 +1,162 @@
+"""What a site does: turns its model into one share for each server."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tff_secagg.atomic import atomic_path
+from tff_secagg.errors import InputError
+from tff_secagg.sharefiles import binary_format, text_format
+from tff_secagg.sharefiles.encoding import (
+    DEFAULT_CLAMP,
+    DEFAULT_SCALE,
+    Encoding,
+    check_same_layout,
+    layout_of,
+)
+from tff_secagg.sharefiles.models import (
+    Array,
+    PathLike,
+    describe,
+    is_weight_list,
+    read_model,
+)
+from tff_secagg.sharefiles.share import SERVER_NAMES, Run, Share
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitReport:
+    """What ``split`` wrote.
+
+    Attributes:
+        run: The run's name.
+        shares: The files for each server: "A", "B" and so on.
+        values: The number of values in a model.
+        clamped: The number of values that were clamped, in all the models.
+    """
+
+    run: str
+    shares: dict[str, list[Path]]
+    values: int
+    clamped: int
+
+
+def split(
+    models: Any,
+    out: PathLike,
+    *,
+    servers: int = 2,
+    run: str | None = None,
+    client: int | None = None,
+    clients: int | None = None,
+    scale: float = DEFAULT_SCALE,
+    clamp: float = DEFAULT_CLAMP,
+    order: Sequence[str] | None = None,
+    text: bool = False,
+    global_model: Any = None,
+    overwrite: bool = False,
+) -> SplitReport:
+    """Write each model's shares into the folder ``out``; after an error, none.
+
+    Args:
+        models: One model or a list of them. A model is an .npz or .safetensors file, a
+            mapping from names to arrays, or a list of arrays.
+        out: The folder.
+        servers: The number of servers, all of which are needed to learn anything.
+        run: For sites that split separately: the name that they all give.
+        client: For those sites: the number of this site's first model, from 0.
+        clients: For those sites: the number of models that they have in all.
+        scale: Values are rounded to multiples of 1 / scale.
+        clamp: Floats are clamped to this magnitude.
+        order: The layers' names, if they are not to be flattened in sorted order.
+        text: Write the layout of existing two-server tools.
+        global_model: With ``text``, a model to encode, unshared, as global.txt.
+        overwrite: Replace files that are there.
+    """
+    is_one = not isinstance(models, list | tuple) or is_weight_list(models)
+    models = [models] if is_one else list(models)
+    if global_model is not None and not text:
+        raise InputError("Only the text layout has a global model. Add --text.")
+    name, first, clients = _place_in_run(run, client, clients, len(models))
+    sources = [describe(model, f"Model {i}") for i, model in enumerate(models)]
+    layout = layout_of(read_model(models[0], sources[0]), order, sources[0])
+    settings = Run(name, servers, clients, Encoding(layout, float(scale), float(clamp)))
+    if text:
+        text_format.check_run(settings)
+    folder, clamped = Path(out), 0
+    paths: dict[str, list[Path]] = {server: [] for server in SERVER_NAMES[:servers]}
+
+    def encode(model: Any, source: str) -> Array:
+        nonlocal clamped
+        layers = read_model(model, source)
+        check_same_layout(layout_of(layers, order, source), source, layout, sources[0])
+        values, count = settings.encoding.encode(layers, source)
+        clamped += count
+        return values
+
+    with contextlib.ExitStack() as pending:  # Files get their names when it closes.
+
+        def write(path: Path, content: bytes) -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            partial = pending.enter_context(atomic_path(path, overwrite=overwrite))
+            partial.write_bytes(content)
+
+        if global_model is not None:
+            values = encode(global_model, describe(global_model, "The global model"))
+            write(folder / text_format.GLOBAL_NAME, text_format.encode_values(values))
+        for index, model in enumerate(models):
+            values = encode(model, sources[index])
+            for share in _shares(values, settings, first + index, text, folder):
+                paths[str(share.server)].append(share.path)
+                for path, content in _files(share).items():
+                    write(path, content)
+    return SplitReport(name, paths, settings.encoding.size, clamped)
+
+
+def _place_in_run(
+    run: str | None, client: int | None, clients: int | None, models: int
+) -> tuple[str, int, int]:
+    """Return the run's name, the first model's client number and the clients in all."""
+    if client is None and clients in (None, models):
+        return run or secrets.token_hex(4), 0, models
+    if not run or client is None or clients is None:
+        raise InputError(
+            "Sites that split separately each give the common --run name, their own "
+            "--client number and the number of --clients."
+        )
+    if not 0 <= client <= clients - models:
+        raise InputError(
+            f"With {clients} clients, their numbers run from 0 to {clients - 1}, so "
+            f"there is no client {client if client < 0 else client + models - 1}."
+        )
+    return run, int(client), int(clients)
+
+
+def _shares(
+    secret: Array, run: Run, client: int, text: bool, folder: Path
+) -> Iterator[Share]:
+    splits = {client: secrets.token_hex(8)}
+    for index, server in enumerate(SERVER_NAMES[: run.servers], 1):
+        if index == run.servers:
+            values = secret
+        elif text:
+            values = text_format.mask(run.encoding)
+        else:
+            values = binary_format.mask(len(secret))
+        path = folder / f"{server}_C{client:03}.{'txt' if text else 'share'}"
+        yield Share(path, text, run, server, splits, values)
+        secret = secret - values
+
+
+def _files(share: Share) -> dict[Path, bytes]:
+    if not share.text:
+        return {share.path: binary_format.encode(share)}
+    return {
+        share.path: text_format.encode_values(share.values),
+        text_format.manifest_path(share.path): text_format.encode_header(share),
+    }
