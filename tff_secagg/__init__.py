@@ -33,8 +33,10 @@ if TYPE_CHECKING:
     from tff_secagg.aggregators.quantile import Quantile as Quantile
     from tff_secagg.aggregators.query import private_query as private_query
     from tff_secagg.errors import InputError as InputError
+    from tff_secagg.errors import LeakError as LeakError
     from tff_secagg.errors import RoundAborted as RoundAborted
     from tff_secagg.errors import SecAggError as SecAggError
+    from tff_secagg.marks import client_state as client_state
     from tff_secagg.network import Dropout as Dropout
     from tff_secagg.network import log_sizes as log_sizes
     from tff_secagg.network import secure_sum as secure_sum
@@ -43,8 +45,16 @@ if TYPE_CHECKING:
     from tff_secagg.protocols import Plaintext as Plaintext
     from tff_secagg.protocols import ProtocolError as ProtocolError
     from tff_secagg.protocols import Threshold as Threshold
+    from tff_secagg.runtime.compiled import audit as audit
+    from tff_secagg.runtime.simulation import LeakWarning as LeakWarning
+    from tff_secagg.runtime.simulation import simulate as simulate
 
 _EXPORTS = {
+    "audit": "runtime.compiled",
+    "client_state": "marks",
+    "LeakError": "errors",
+    "LeakWarning": "runtime.simulation",
+    "simulate": "runtime.simulation",
     "Quantile": "aggregators.quantile",
     "clip_and_zero_factory": "aggregators.factories",
     "clipping_factory": "aggregators.factories",

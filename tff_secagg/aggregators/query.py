@@ -1,0 +1,86 @@
+"""Any ``tensorflow_privacy`` sum query, over the secure sum."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import attrs
+import tensorflow as tf
+import tensorflow_federated as tff
+import tensorflow_privacy as tfp
+
+from tff_secagg.aggregators import parts, tensors
+from tff_secagg.aggregators.accounting import Cost, Private
+from tff_secagg.aggregators.encoding import Rounding
+from tff_secagg.aggregators.fixed_point import FixedPointSum
+from tff_secagg.aggregators.parts import Part, Spec, Step
+from tff_secagg.aggregators.tensors import Type
+from tff_secagg.errors import InputError
+
+
+def private_query(
+    query: Any, *, bound: float | None = None, bits: int | None = None
+) -> QueryFactory:
+    """Return an unweighted factory that runs a query with its records summed securely.
+
+    A record that is not finite becomes zeros. Nothing is counted, since counts would
+    be outside the query's budget. The factory has a method ``epsilon(rounds, delta)``.
+
+    Args:
+        query: A ``tensorflow_privacy.SumAggregationDPQuery``.
+        bound: No element of a record is larger; by default 2²⁰. Stating it saves bits.
+        bits: Bits for each float, if there is a ``bound``.
+    """
+    if not isinstance(query, tfp.SumAggregationDPQuery):
+        raise InputError(
+            f"query must be a tensorflow_privacy sum query, but is {query!r}."
+        )
+    if isinstance(bound, tff.templates.EstimationProcess) or tf.nest.is_nested(bound):
+        raise InputError("A query's bound must be one fixed number.")
+    # Rounding towards zero never lengthens a record, so the query's sensitivity holds.
+    total = FixedPointSum(bound, bits=bits, rounding=Rounding.TOWARDS_ZERO)
+    total.width(Spec(tff.StructType([])))  # Refuses bits without a bound.
+    return QueryFactory(query, total)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Uncounted:
+    inner: Part
+
+    def build(self, spec: Spec) -> Step:
+        return self.inner.build(dataclasses.replace(spec, counts=False))
+
+
+class QueryFactory(tff.aggregators.DifferentiallyPrivateFactory, Private):  # type: ignore[misc]
+    """TFF's factory for queries, with a method ``epsilon``."""
+
+    def __init__(self, query: Any, total: FixedPointSum) -> None:
+        super().__init__(query, parts.UnweightedFactory(_Uncounted(total)))
+        self._accounted_query = query
+        self._value_type = tff.TensorType(tf.float32.as_numpy_dtype)
+
+    def create(self, value_type: Type) -> Any:
+        """Return the ``tff.templates.AggregationProcess`` for this type of value."""
+        # A nested query gives its event only for records of the right structure.
+        self._value_type = tensors.numeric_type(value_type)
+        return super().create(self._value_type)
+
+    def _cost(self) -> Cost:
+        query = self._accounted_query
+        template = tff.types.type_to_tf_tensor_specs(self._value_type)
+        _, _, event = query.get_noised_result(
+            query.initial_sample_state(template), query.initial_global_state()
+        )
+        return Cost(_with_python_numbers(event))
+
+
+def _with_python_numbers(event: Any) -> Any:
+    if isinstance(event, list | tuple):
+        return [_with_python_numbers(inner) for inner in event]
+    if tf.is_tensor(event):
+        return event.numpy().item()
+    if not attrs.has(type(event)):
+        return event
+    fields = attrs.asdict(event, recurse=False)
+    return type(event)(**{k: _with_python_numbers(v) for k, v in fields.items()})

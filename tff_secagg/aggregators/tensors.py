@@ -1,0 +1,162 @@
+"""Structures of tensors: their types, their norms, and functions mapped over them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.errors import InputError
+
+Tensor: TypeAlias = Any
+Type: TypeAlias = Any
+Value: TypeAlias = Any  # A placed value inside a federated computation.
+
+_SAME_SIZE_INTEGER = {2: tf.int16, 4: tf.int32, 8: tf.int64}
+
+
+def apply(function: Callable[..., Any], *values: Value) -> Value:
+    """Map a TensorFlow function over values that share a placement.
+
+    Structures reach it as ``tff.structure.Struct``, so that its tensors are in the
+    order of their type whatever Python containers the caller chose.
+    """
+    zipped = tff.federated_zip(values)
+    parameter = _without_containers(zipped.type_signature.member)
+    computation = tff.tensorflow.computation(lambda args: function(*args), parameter)
+    return tff.federated_map(computation, zipped)
+
+
+def _without_containers(type_: Type) -> Type:
+    if not isinstance(type_, tff.StructType):
+        return type_
+    elements = tff.structure.iter_elements(type_)
+    return tff.StructType([(name, _without_containers(t)) for name, t in elements])
+
+
+def at_server(constant: Any) -> Value:
+    return tff.federated_value(constant, tff.SERVER)
+
+
+def leaves(structure: Any) -> list[Any]:
+    """Return the tensors of a ``Struct``, or the tensor types of a type."""
+    return list(tff.structure.flatten(structure))
+
+
+def dtypes(value_type: Type) -> list[Any]:
+    return [tf.as_dtype(leaf.dtype) for leaf in leaves(value_type)]
+
+
+def pack(value_type: Type, tensors: Sequence[Tensor]) -> Any:
+    """Arrange tensors in the structure and Python containers of a type."""
+    if isinstance(value_type, tff.TensorType):
+        return tensors[0]
+    packed = tff.structure.pack_sequence_as(value_type, list(tensors))
+    return tff.types.type_to_py_container(packed, value_type)
+
+
+def numeric_type(value_type: Any) -> Type:
+    """Return the TFF type, which must hold only dense float and integer tensors."""
+    checked = tff.types.tensorflow_to_type(value_type)
+    if not _is_numeric(checked):
+        raise InputError(
+            "Only dense float and integer tensors, and structures of them, can be "
+            f"aggregated, but the type is {checked}."
+        )
+    return checked
+
+
+def _is_numeric(type_: Type) -> bool:
+    if isinstance(type_, tff.TensorType):
+        dtype = tf.as_dtype(type_.dtype)
+        return bool(dtype.is_floating or dtype.is_integer)
+    container = getattr(type_, "python_container", None)
+    return (
+        isinstance(type_, tff.StructType)
+        and container not in (tf.RaggedTensor, tf.SparseTensor)
+        and all(_is_numeric(element) for element in type_)
+    )
+
+
+def double(value: Any) -> Tensor:
+    """Convert to float64; ``tf.cast`` would take a Python float through float32."""
+    if tf.is_tensor(value):
+        return tf.cast(value, tf.float64)
+    return tf.constant(float(value), tf.float64)
+
+
+def times(tensor: Tensor, factor: Tensor) -> Tensor:
+    """Multiply in float64. A factor of zero gives zeros, even from NaN."""
+    return tf.math.multiply_no_nan(double(tensor), factor)
+
+
+def floats(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype.is_floating]
+
+
+def any_of(flags: Sequence[Tensor]) -> Tensor:
+    return tf.reduce_any(tf.stack(flags)) if flags else tf.constant(False)
+
+
+def all_finite(tensors: Sequence[Tensor]) -> Tensor:
+    return ~any_of([~tf.reduce_all(tf.math.is_finite(t)) for t in floats(tensors)])
+
+
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest element as float64."""
+    return double(tf.reduce_min(tensor)), double(tf.reduce_max(tensor))
+
+
+def norm(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """Return the L1, L2 or L∞ norm of the float tensors together, as float64.
+
+    It is not finite if an element is not.
+    """
+    tensors = floats(tensors)
+    zero = double(0)
+    if order == 1:
+        return tf.add_n([zero, *(tf.reduce_sum(tf.abs(double(t))) for t in tensors)])
+    if order == 2:
+        if all(tensor.dtype != tf.float64 for tensor in tensors):
+            return _euclidean([double(tensor) for tensor in tensors])
+        # Only squares of float64 can leave float64's range.
+        peak = tf.maximum(_peak(tensors), double(1e-300))
+        return peak * _euclidean([double(tensor) / peak for tensor in tensors])
+    return tf.where(all_finite(tensors), _peak(tensors), double("nan"))
+
+
+def _peak(tensors: Sequence[Tensor]) -> Tensor:
+    ends = [end for low, high in map(extremes, tensors) for end in (-low, high)]
+    return tf.reduce_max(tf.stack([double(0), *ends]))
+
+
+def _euclidean(tensors: Sequence[Tensor]) -> Tensor:
+    return tf.sqrt(2 * tf.add_n([double(0), *map(tf.nn.l2_loss, tensors)]))
+
+
+def cast_nearest(tensor: Tensor, dtype: Any) -> Tensor:
+    return tf.cast(tf.math.rint(tensor) if dtype.is_integer else tensor, dtype)
+
+
+def cast_towards_zero(tensor: Tensor, dtype: Any) -> Tensor:
+    """Narrow a float64 tensor so that no element grows, and so no norm does."""
+    narrow = tf.cast(tensor, dtype)
+    if dtype == tf.float64:
+        return narrow
+    integer = _SAME_SIZE_INTEGER[dtype.size]
+    grew = tf.cast(tf.abs(double(narrow)) > tf.abs(tensor), integer)
+    return tf.bitcast(tf.bitcast(narrow, integer) - grew, dtype)
+
+
+def checked(value: Any, condition: Tensor, message: str) -> Any:
+    """Return the tensors in ``value``; the round fails unless the condition holds."""
+    with tf.control_dependencies(
+        [tf.raw_ops.Assert(condition=condition, data=[message])]
+    ):
+        return tf.nest.map_structure(tf.identity, value)
+
+
+as_count = functools.partial(tf.cast, dtype=tf.int32)
