@@ -78,7 +78,7 @@ def test_sums_from_other_tools_need_to_be_told_what_they_do_not_say():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("1\n2.5\n3\n", "A_C001.txt, line 2: not one whole number"),
+        ("1\n2.5\n3\n", "A_C001.txt .* line 2 is not one whole number"),
         ("1\n\nnan\n3\n", "line 3"),
         ("1\n2 3\n", "line 2"),
         ("1\n2\n1e99\n", "line 3"),

@@ -147,5 +147,6 @@ def _parse_line(path: Path, line: int, cell: str) -> decimal.Decimal:
         if abs(number) < 2**63 and number == int(number):
             return number
     raise InputError(
-        f"{path}, line {line}: not one whole number, such as -1234 or 1.234e+03."
+        f"{path} is truncated or malformed: line {line} is not one whole number, such "
+        "as -1234 or 1.234e+03."
     )
