@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from tff_secagg.network import Dropout as Dropout
     from tff_secagg.network import log_sizes as log_sizes
     from tff_secagg.network import secure_sum as secure_sum
+    from tff_secagg.processes.vertical import (
+        build_vertical_learning as build_vertical_learning,
+    )
     from tff_secagg.protocols import Additive as Additive
     from tff_secagg.protocols import Pairwise as Pairwise
     from tff_secagg.protocols import Plaintext as Plaintext
@@ -51,6 +54,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "audit": "runtime.compiled",
+    "build_vertical_learning": "processes.vertical",
     "client_state": "marks",
     "LeakError": "errors",
     "LeakWarning": "runtime.simulation",

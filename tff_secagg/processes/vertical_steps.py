@@ -1,0 +1,129 @@
+"""What the owners and the server each compute in vertical learning: plain TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tff_secagg.errors import InputError
+
+
+class PartyState(NamedTuple):
+    """One party's model, as Keras's ``get_weights`` lists it, and its optimizer."""
+
+    weights: Any
+    optimizer: Any
+
+
+class ServerStep(NamedTuple):
+    state: PartyState
+    gradient: Any
+    loss: Any
+
+
+class Party:
+    """A model that one party trains, on batches of one shape."""
+
+    def __init__(
+        self,
+        name: str,
+        model_fn: Callable[[], Any],
+        input_shape: tuple[int, ...],
+        optimizer: Any,
+    ) -> None:
+        if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
+            raise InputError(
+                f"{name} must be a function that builds a new Keras model on each "
+                f"call, not a {type(model_fn).__name__}."
+            )
+        self._name = name
+        self._model_fn = model_fn
+        self._input_shape = input_shape
+        self._optimizer = optimizer
+
+    def build(self) -> Any:
+        """Return a new model, with its weights made."""
+        model = self._model_fn()
+        if not isinstance(model, tf.keras.Model):
+            raise InputError(
+                f"{self._name} returned a {type(model).__name__}, not a Keras model."
+            )
+        try:
+            model(tf.zeros(self._input_shape), training=False)
+        except (ValueError, tf.errors.InvalidArgumentError) as error:
+            raise InputError(
+                f"The model from {self._name} must take examples of shape "
+                f"{self._input_shape[1:]}."
+            ) from error
+        return model
+
+    def initial_state(self) -> PartyState:
+        model = self.build()
+        specs = [tf.TensorSpec(v.shape, v.dtype) for v in model.trainable_variables]
+        optimizer = tf.nest.map_structure(
+            lambda value: tf.convert_to_tensor(value).numpy(),
+            self._optimizer.initialize(specs),
+        )
+        return PartyState(model.get_weights(), optimizer)
+
+    def check_repeatable(self) -> None:
+        """An owner runs its model again for the gradient, and must get the same."""
+        model = self.build()
+        batch = np.random.default_rng(0).random(self._input_shape, np.float32)
+        first, second = (model(batch, training=True) for _ in range(2))
+        if not np.allclose(first, second, atol=1e-6, equal_nan=True):
+            raise InputError(
+                f"The model from {self._name} is random while it trains, so its "
+                "gradient would be wrong. Move layers such as Dropout to the top model."
+            )
+
+    def forward(self, state: PartyState, features: Any) -> Any:
+        """An owner's activations."""
+        return self._run(state, lambda model: model(features, training=True))
+
+    def backward(self, state: PartyState, features: Any, gradient: Any) -> Any:
+        """An owner's next state, from the loss's gradient at the summed activations."""
+
+        def step(model: Any) -> PartyState:
+            with tf.GradientTape() as tape:
+                activations = model(features, training=True)
+                objective = tf.reduce_sum(activations * gradient) + sum(model.losses)
+            gradients = tape.gradient(objective, model.trainable_variables)
+            return self._stepped(model, state, gradients)
+
+        return self._run(state, step)
+
+    def finish(self, state: PartyState, total: Any, labels: Any, loss_fn: Any) -> Any:
+        """The server's next state, the gradient to broadcast, and the loss."""
+
+        def step(model: Any) -> ServerStep:
+            with tf.GradientTape() as tape:
+                tape.watch(total)
+                loss = tf.reduce_mean(loss_fn(labels, model(total, training=True)))
+                objective = loss + sum(model.losses)
+            own, back = tape.gradient(objective, (model.trainable_variables, total))
+            return ServerStep(self._stepped(model, state, own), back, loss)
+
+        return self._run(state, step)
+
+    def _run(self, state: PartyState, step: Callable[[Any], Any]) -> Any:
+        model = self.build()
+
+        def with_weights() -> Any:
+            for variable, value in zip(model.weights, state.weights, strict=True):
+                variable.assign(value)
+            return step(model)
+
+        return tf.function(with_weights, autograph=False)()
+
+    def _stepped(self, model: Any, state: PartyState, gradients: Any) -> PartyState:
+        variables = model.trainable_variables
+        if not variables:
+            return PartyState([tf.identity(v) for v in model.weights], state.optimizer)
+        optimizer, values = self._optimizer.next(state.optimizer, variables, gradients)
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        return PartyState([tf.identity(v) for v in model.weights], optimizer)
