@@ -100,7 +100,7 @@ def test_the_joined_model_computes_what_the_parties_do():
         loss = process.next(state, process.pad(SLICES), LABELS).metrics["training"]
     assert not np.array_equal(state.owners[0].weights[0], state.owners[1].weights[0])
     joined = process.to_keras(state)
-    assert LOSS(LABELS, joined(SLICES)) == pytest.approx(loss["loss"], abs=1e-5)
+    assert float(LOSS(LABELS, joined(SLICES))) == pytest.approx(loss["loss"], abs=1e-5)
 
 
 def test_two_owners_are_too_few_by_default():

@@ -1,4 +1,4 @@
-"""What the owners and the server each compute in vertical learning: plain TensorFlow."""
+"""What each party computes in vertical learning: plain TensorFlow."""
 
 from __future__ import annotations
 
