@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from tff_secagg.errors import SecAggError as SecAggError
     from tff_secagg.marks import client_state as client_state
     from tff_secagg.network import Dropout as Dropout
+    from tff_secagg.network import check_protocol as check_protocol
     from tff_secagg.network import log_sizes as log_sizes
     from tff_secagg.network import secure_sum as secure_sum
     from tff_secagg.processes.vertical import (
@@ -79,6 +80,7 @@ _EXPORTS = {
     "RoundAborted": "errors",
     "SecAggError": "errors",
     "Dropout": "network",
+    "check_protocol": "network",
     "log_sizes": "network",
     "secure_sum": "network",
     "Additive": "protocols",

@@ -2,7 +2,8 @@
 
 The values are cut into planes rather than shifted together one by one: first their
 low bytes, in little-endian planes of 8, 4, 2 or 1 bytes a value, then one plane for
-each of the fewer than 8 bits that remain. Every plane is a single NumPy copy.
+each of the fewer than 8 bits that remain. When n is a multiple of 64 those last bits
+go in planes of 4, 2 and 1 instead, which NumPy can fold eight values at a time.
 """
 
 from __future__ import annotations
@@ -16,12 +17,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _BITS = (1 << np.arange(8, dtype=np.uint8))[:, None]
-_SHIFTS = np.arange(8, dtype=np.uint8)[:, None]
-
-
-def packed_size(count: int, width: int) -> int:
-    """The number of bytes that ``count`` values of ``width`` bits take."""
-    return (count * width + 7) // 8
 
 
 @functools.cache
@@ -35,36 +30,72 @@ def _byte_planes(width: int) -> tuple[tuple[int, np.dtype[Any]], ...]:
     return tuple(planes)
 
 
-def _plane(values: Array, offset: int, dtype: np.dtype[Any]) -> Array:
-    return np.ndarray(len(values), dtype, values, offset, (values.itemsize,))
-
-
 def pack(values: Array, width: int) -> list[Array]:
     """Returns buffers that, joined, hold the low ``width`` bits of each value."""
-    parts = [
-        _plane(values, offset, dtype).copy() if offset else values.astype(dtype)
-        for offset, dtype in _byte_planes(width)
-    ]
+    parts = [_plane(values, offset, dtype) for offset, dtype in _byte_planes(width)]
     if width % 8:
-        top = _plane(values, width // 8, _BITS.dtype).copy()
-        parts.append(np.packbits(top & _BITS[: width % 8]))
+        parts += _pack_bits(_plane(values, width // 8, _BITS.dtype), width % 8)
     return parts
 
 
 def unpack(data: memoryview, width: int, out: Array) -> None:
-    """Fills ``out`` from ``data``, which holds ``packed_size`` bytes."""
-    count, bits = len(out), width % 8
-    if width < 8:
-        out.fill(0)
+    """Fills ``out`` from ``data``, which must be just long enough."""
+    count, whole = len(out), width // 8
     for offset, dtype in _byte_planes(width):
-        plane = np.frombuffer(data, dtype, count, offset * count)
-        # The lowest plane is widened, which clears the bytes above it.
-        (_plane(out, offset, dtype) if offset else out)[:] = plane
-    if bits:
-        packed = np.frombuffer(data[width // 8 * count :], np.uint8)
-        rows = np.unpackbits(packed, count=bits * count).reshape(bits, count)
-        # A shift cannot carry a lone bit out of its byte, so shift eight at a time.
-        words = rows.view(np.uint64) if count % 8 == 0 else rows
-        words <<= _SHIFTS[:bits]
-        top = np.bitwise_or.reduce(words).view(np.uint8)
-        _plane(out, width // 8, top.dtype)[:] = top
+        _set_plane(out, offset, np.frombuffer(data, dtype, count, offset * count))
+    if width % 8:
+        _set_plane(out, whole, _unpack_bits(data[whole * count :], width % 8, count))
+    elif not width:
+        out.fill(0)
+
+
+def _plane(values: Array, offset: int, dtype: np.dtype[Any]) -> Array:
+    if offset:
+        values = values >> values.dtype.type(8 * offset)
+    return values.astype(dtype)
+
+
+def _set_plane(out: Array, offset: int, plane: Array) -> None:
+    """The lowest plane goes first: it is widened, which clears the bytes above it."""
+    if offset:
+        out = np.ndarray(len(out), plane.dtype, out, offset, (out.itemsize,))
+    out[:] = plane
+
+
+@functools.cache
+def _bit_planes(bits: int) -> tuple[tuple[np.uint64, np.uint64, Array], ...]:
+    """For each plane: its lowest bit, its mask in eight bytes, each row's shift."""
+    planes, low = [], 0
+    for size in (4, 2, 1):
+        if bits & size:
+            mask = np.uint64(((1 << size) - 1) * 0x0101010101010101)
+            shifts = np.arange(0, 8, size, dtype=np.uint64)[:, None]
+            planes.append((np.uint64(low), mask, shifts))
+            low += size
+    return tuple(planes)
+
+
+def _pack_bits(values: Array, bits: int) -> list[Array]:
+    if len(values) % 64:
+        return [np.packbits(values & _BITS[:bits])]
+    parts = []
+    for low, mask, shifts in _bit_planes(bits):
+        rows = values.view("<u8").reshape(len(shifts), -1) >> low
+        rows &= mask
+        rows <<= shifts
+        parts.append(np.bitwise_or.reduce(rows))
+    return parts
+
+
+def _unpack_bits(data: memoryview, bits: int, count: int) -> Array:
+    if count % 64:
+        rows = np.unpackbits(np.frombuffer(data, np.uint8), count=bits * count)
+        return np.asarray(np.bitwise_or.reduce(rows.reshape(bits, -1) * _BITS[:bits]))
+    words = np.zeros(count // 8, "<u8")
+    for low, mask, shifts in _bit_planes(bits):
+        start = int(low) * len(words)
+        rows = np.frombuffer(data, "<u8", len(words) // len(shifts), start) >> shifts
+        rows &= mask
+        rows <<= low
+        words |= rows.ravel()
+    return words.view(np.uint8)

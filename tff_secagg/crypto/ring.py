@@ -113,12 +113,13 @@ def remainder(values: Array, modulus: int) -> Array:
         return values.astype(np.uint64) & np.uint64(modulus - 1)
     if values.dtype.kind == "i" and modulus < 2**63:
         return np.mod(values.astype(np.int64), modulus).view(np.uint64)
-    wide, divisor = values.astype(np.uint64), np.uint64(modulus)
+    wide, divisor = values.astype(np.uint64, copy=False), np.uint64(modulus)
     if values.dtype.kind == "i":
         return np.where(values < 0, wide + divisor, wide)
     # NumPy divides by a scalar several times faster than it takes a remainder.
-    wide -= wide // divisor * divisor
-    return wide
+    multiples = wide // divisor
+    multiples *= divisor
+    return np.asarray(np.subtract(wide, multiples, out=multiples))
 
 
 def from_residues(residues: Sequence[Array], moduli: Sequence[int]) -> Array:

@@ -2,6 +2,7 @@
 
 from tff_secagg.network.batch import Batch, Partial
 from tff_secagg.network.channel import Hook, log_sizes
+from tff_secagg.network.conformance import check_protocol
 from tff_secagg.network.dropout import Dropout
 from tff_secagg.network.report import Report
 from tff_secagg.network.session import Session
@@ -18,6 +19,7 @@ __all__ = [
     "Session",
     "Traffic",
     "Transcript",
+    "check_protocol",
     "log_sizes",
     "secure_sum",
 ]

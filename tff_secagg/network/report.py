@@ -6,6 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tff_secagg.crypto.packing import Array
 from tff_secagg.network.traffic import Traffic
 from tff_secagg.network.transcript import Transcript
@@ -67,6 +69,9 @@ class Report:
             *((f"{step} time", f"{s:.3f} s") for step, s in self.timings.items()),
             *(("plain aggregation", name) for name in self.plain_aggregations),
         ]
+        if self.total is not None:
+            shown = np.array2string(self.total, threshold=8, edgeitems=2)
+            rows.insert(0, ("total", " ".join(shown.split())))
         if self.refused:
             rows.append(("refusals", f"{len(self.refused)}, first {self.refused[0]}"))
         return ("protocol", repr(self.protocol)), rows

@@ -14,7 +14,7 @@ import numpy as np
 from tff_secagg.crypto.packing import Array
 from tff_secagg.network.channel import Record
 from tff_secagg.protocols import Round
-from tff_secagg.protocols.wire import client_name, client_position
+from tff_secagg.protocols.wire import UPLOAD, client_name, client_position
 from tff_secagg.tables import html_table, text_table
 
 if TYPE_CHECKING:
@@ -54,11 +54,13 @@ class Traffic:
     def __init__(
         self,
         clients: int,
+        phases: Iterable[str],
         columns: Sequence[tuple[str, str, _Column]],
         servers: Mapping[tuple[str, str, str], int],
         tensors: Sequence[TensorTraffic],
     ) -> None:
         self._clients = clients
+        self._phases = tuple(dict.fromkeys(phases))
         self._columns = tuple(columns)  # (phase, direction, bytes of each client)
         self._servers = servers  # by (party, phase, direction)
         self.tensors = tuple(tensors)
@@ -83,13 +85,16 @@ class Traffic:
                 s.name,
                 "upload",
                 s.size,
-                round.protocol.vector_bytes(packed),
+                round.protocol.vector_bytes(s.packed_bytes(moduli)),
                 s.size * (s.clear_bytes or (s.largest.bit_length() + 7) // 8),
             )
-            for s, packed in zip(layout.segments, layout.segment_bytes, strict=True)
+            for s, moduli in zip(layout.segments, layout.moduli, strict=True)
         ]
         columns = [(*key, _Column(column)) for key, column in counts.items()]
-        return cls(clients, columns, servers, tensors)
+        used = dict.fromkeys(phase for _, phase in (*record.sent, *record.received))
+        late = (UPLOAD, *round.protocol.closing_phases)
+        phases = [p for p in used if p not in late] + [p for p in late if p in used]
+        return cls(clients, phases, columns, servers, tensors)
 
     @classmethod
     def combine(cls, parts: Sequence[Traffic]) -> Traffic:
@@ -98,6 +103,7 @@ class Traffic:
             servers.update(part._servers)
         return cls(
             max(part._clients for part in parts),
+            [phase for part in parts for phase in part._phases],
             [column for part in parts for column in part._columns],
             servers,
             [tensor for part in parts for tensor in part.tensors],
@@ -107,7 +113,9 @@ class Traffic:
         """Lists tensors sent in the clear: (name, direction, parameters, bytes)."""
         added = [TensorTraffic(*row, clear_bytes=row[3]) for row in rows]
         tensors = sorted((*added, *self.tensors), key=lambda row: row.direction)
-        return Traffic(self._clients, self._columns, self._servers, tensors)
+        return Traffic(
+            self._clients, self._phases, self._columns, self._servers, tensors
+        )
 
     def _of_clients(self, direction: str, phase: str | None = None) -> Array:
         counts = np.zeros(self._clients, np.int64)
@@ -146,10 +154,7 @@ class Traffic:
     @property
     def by_phase(self) -> dict[str, int]:
         """The bytes that all parties together sent in each phase."""
-        phases = [key[1] for key in self._servers] + [c[0] for c in self._columns]
-        totals = {
-            p: int(self._of_clients(SENT, p).sum()) for p in dict.fromkeys(phases)
-        }
+        totals = {p: int(self._of_clients(SENT, p).sum()) for p in self._phases}
         for (_, phase, direction), size in self._servers.items():
             totals[phase] += size * (direction == SENT)
         return totals

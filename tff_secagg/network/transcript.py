@@ -72,6 +72,10 @@ class Transcript(Sequence[Message]):
         the largest that was summed securely.
         """
         round, index = self._find(tensor)
+        if server not in round.servers:
+            raise InputError(
+                f"Uploads go to {', '.join(round.servers)}, not {server!r}."
+            )
         reader = round.protocol.server(round, server)
         vectors: dict[int, Array] = {}
         for its_round, message in self.view(server)._entries:

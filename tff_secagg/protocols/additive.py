@@ -7,7 +7,7 @@ import dataclasses
 from tff_secagg.crypto.prg import SEED_BYTES, new_seed
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
-from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.release import RELEASE, ShareHolder
 from tff_secagg.protocols.settings import store, whole_number
 from tff_secagg.protocols.wire import HEADER, UPLOAD, Message
@@ -35,8 +35,8 @@ class Additive(Protocol):
     def server(self, round: Round, name: str) -> Server:
         return (_Leader if name == self.coordinator else _Helper)(round, name)
 
-    def cost(self, layout: Layout, clients: int) -> Cost:
-        vector, helpers = HEADER.size + layout.packed_size, self.servers - 1
+    def cost(self, packed: int, clients: int) -> Cost:
+        vector, helpers = HEADER.size + packed, self.servers - 1
         request = HEADER.size + wire.subset_size(clients)
         return Cost(
             upload=vector + helpers * (HEADER.size + SEED_BYTES),

@@ -27,6 +27,7 @@ class Cost(NamedTuple):
     between_servers: int
     client_rounds: int  # times that a client must be online and send
     neighbours: int = 0
+    threshold: int | None = None
 
 
 class Protocol(abc.ABC):

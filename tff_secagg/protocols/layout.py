@@ -9,7 +9,6 @@ reveal no carries. Values with the same modulus are cut into cache-sized blocks,
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,8 +20,9 @@ from tff_secagg.crypto.ring import MixedRing, Ring, from_residues, remainder
 from tff_secagg.errors import InputError
 from tff_secagg.protocols.segment import Segment
 
-# Part of the wire format: changing either changes how a vector is packed.
-_BLOCK_BYTES = 1 << 18
+# Part of the wire format: changing one changes how a vector is packed.
+_BLOCK_VALUES = 1 << 17
+_ODD_BLOCK_VALUES = 1 << 15  # Other moduli than powers of two need more temporaries.
 _FEW_VALUES = 32
 
 
@@ -125,7 +125,7 @@ class Layout:
             block.packed = slice(start, self.packed_size)
 
     def _add_blocks(self, ring: Ring, members: Iterable[int]) -> None:
-        capacity, room = _BLOCK_BYTES // ring.dtype.itemsize, 0
+        capacity, room = _BLOCK_VALUES if ring.wraps else _ODD_BLOCK_VALUES, 0
         for index in members:
             start, size = 0, self.segments[index].size
             while start < size:
@@ -161,8 +161,9 @@ class Layout:
         ]
 
         def read(block: Block, out: Array) -> None:
+            wraps = block.ring.wraps
             for index, modulus, source, target in block.pieces:
-                if block.ring.wraps or self.segments[index].largest < modulus:
+                if wraps or self.segments[index].largest < modulus:
                     out[target] = flat[index][source]
                 else:
                     out[target] = remainder(flat[index][source], modulus)
@@ -194,10 +195,12 @@ class Layout:
             if data[block.packed.stop - 1] & ((1 << padding) - 1):
                 raise ValueError("its vector has padding that is not zero")
             if not block.ring.wraps:
-                values = checked[block.index] = block.empty()
+                values = block.empty()
                 block.ring.unpack(data[block.packed], values)
                 if int(values.max()) >= block.ring.modulus:
                     raise ValueError("its vector has an element outside the ring")
+                if block.size < _ODD_BLOCK_VALUES:  # The rest would fill memory.
+                    checked[block.index] = values
 
         def read(block: Block, out: Array) -> None:
             if block.index in checked:
@@ -232,11 +235,3 @@ class Layout:
                     flat = (flat % segment.modulus).astype(np.uint64)
                 totals[index] = remainder(flat, segment.modulus).reshape(segment.shape)
         return totals
-
-    @functools.cached_property
-    def segment_bytes(self) -> list[int]:
-        """The packed size of each segment, rounded up to whole bytes."""
-        return [
-            (segment.size * sum((m - 1).bit_length() for m in moduli) + 7) // 8
-            for segment, moduli in zip(self.segments, self.moduli, strict=True)
-        ]

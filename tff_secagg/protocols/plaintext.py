@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
-from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.wire import HEADER, UPLOAD, Message
 
 
@@ -24,8 +24,8 @@ class Plaintext(Protocol):
     def server(self, round: Round, name: str) -> Server:
         return Server(round, name)
 
-    def cost(self, layout: Layout, clients: int) -> Cost:
-        return Cost(HEADER.size + layout.packed_size, 0, 0, client_rounds=1)
+    def cost(self, packed: int, clients: int) -> Cost:
+        return Cost(HEADER.size + packed, 0, 0, client_rounds=1)
 
 
 class _Client(Client):

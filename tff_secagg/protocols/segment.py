@@ -49,6 +49,10 @@ class Segment:
         """The largest value that one client can contribute."""
         return self.modulus - 1 if self.modulus else self.max_input or 0
 
+    def packed_bytes(self, moduli: tuple[int, ...]) -> int:
+        """The bytes that this tensor takes, on its own, when summed in ``moduli``."""
+        return sum((self.size * (m - 1).bit_length() + 7) // 8 for m in moduli)
+
     def checked(self, client: int, value: Array) -> Array:
         """Returns a client's value flat and within range. No error shows a value."""
         value = np.asarray(value)
@@ -65,7 +69,11 @@ class Segment:
                 f"Client {client} sent {self.name!r} as {flat.dtype}, but a secure "
                 "sum takes integers of at most 64 bits. Quantise it first."
             )
-        if self._within_range(flat):
+        if self.size == 1:
+            fits = 0 <= flat.item() <= self.largest
+        else:
+            fits = self._all_fit(flat)
+        if fits:
             return flat
         if self.modulus:
             return remainder(flat, self.modulus)
@@ -74,9 +82,7 @@ class Segment:
             f"[0, {self.largest}]. Clip it, or raise the sum's max_input or bit width."
         )
 
-    def _within_range(self, flat: Array) -> bool:
-        if self.size == 1:
-            return bool(0 <= flat.item() <= self.largest)
+    def _all_fit(self, flat: Array) -> bool:
         limit = self.largest
         if flat.dtype.kind == "i":
             # Read as unsigned, a negative number is huge: one pass checks both ends.

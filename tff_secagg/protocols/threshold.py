@@ -13,7 +13,7 @@ from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
-from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.release import RELEASE, ShareHolder
 from tff_secagg.protocols.segment import Segment
 from tff_secagg.protocols.settings import store, whole_number
@@ -70,14 +70,15 @@ class Threshold(Protocol):
     def vector_bytes(self, packed: int) -> int:
         return self.servers * packed
 
-    def cost(self, layout: Layout, clients: int) -> Cost:
-        vector = HEADER.size + layout.packed_size
+    def cost(self, packed: int, clients: int) -> Cost:
+        vector = HEADER.size + packed
         subset = HEADER.size + wire.subset_size(clients)
         return Cost(
             upload=self.servers * vector,
             download=0,
             between_servers=self.servers * (2 * HEADER.size + 2 * subset + vector),
             client_rounds=1,
+            threshold=self.threshold,
         )
 
 

@@ -8,6 +8,7 @@ nothing is allocated by it.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import struct
 from collections.abc import Collection, Sequence
 
@@ -66,6 +67,7 @@ def client_position(party: str) -> int | None:
     return int(number) if role == "client" and number.isdecimal() else None
 
 
+@functools.lru_cache(maxsize=4096)
 def address(party: str) -> int:
     """The number that stands for a party in a header."""
     if party == COLLECTOR:

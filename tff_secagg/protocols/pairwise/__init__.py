@@ -7,7 +7,6 @@ import dataclasses
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
-from tff_secagg.protocols.layout import Layout
 from tff_secagg.protocols.pairwise import common
 from tff_secagg.protocols.pairwise.client import PairwiseClient
 from tff_secagg.protocols.pairwise.graph import Neighbourhood, size_graph
@@ -84,7 +83,7 @@ class Pairwise(Protocol):
     def server(self, round: Round, name: str) -> Server:
         return PairwiseServer(round, name, self.neighbourhood(len(round.clients)))
 
-    def cost(self, layout: Layout, clients: int) -> Cost:
+    def cost(self, packed: int, clients: int) -> Cost:
         sizes = self.neighbourhood(clients)
         peers, headers = sizes.neighbours, 4 * wire.HEADER.size
         sealed = peers * common.SEALED_BYTES
@@ -92,11 +91,12 @@ class Pairwise(Protocol):
         unmask = (peers + sizes.own_share) * common.SECRET_BYTES
         roster = (peers + 1) * common.ROSTER_ENTRY.size
         return Cost(
-            upload=headers + setup + layout.packed_size + unmask,
+            upload=headers + setup + packed + unmask,
             download=headers + roster + wire.subset_size(peers) + sealed,
             between_servers=0,
             client_rounds=4,
             neighbours=peers,
+            threshold=sizes.threshold,
         )
 
     def __repr__(self) -> str:

@@ -61,17 +61,21 @@ def _size_sparse(
     n: int, corrupt: int, dropped: int, lying: bool
 ) -> Neighbourhood | None:
     k = 2
+    while k < n - 1 and not _is_hard_to_cut(n, corrupt + dropped, k):
+        k += 2
     while k < n - 1:
-        too_many = n * np.cumsum(_hypergeometric(n, corrupt, k)[::-1])
-        worst = int(np.count_nonzero(too_many >= _PRIVACY_FAILURE)) - 1
+        least, chances = _hypergeometric(n, corrupt, k)
+        too_many = n * np.cumsum(chances[::-1]) >= _PRIVACY_FAILURE
+        worst = least + int(np.count_nonzero(too_many)) - 1
         threshold = max((k + worst + 2) // 2 if lying else worst + 1, 2)
-        too_few = n * np.cumsum(_hypergeometric(n, n - dropped, k))
-        shortfall = threshold - int(np.count_nonzero(too_few < _ABORT))
-        if shortfall <= 0 and _is_hard_to_cut(n, corrupt + dropped, k):
+        least, chances = _hypergeometric(n, n - dropped, k)
+        alive = least + int(np.count_nonzero(n * np.cumsum(chances) < _ABORT))
+        shortfall = threshold - alive
+        if shortfall <= 0:
             # The bound for a lying server leaves no room for one more share.
             return Neighbourhood(k, threshold, dropped, own_share=not lying)
         # One more neighbour makes up for at most one missing share.
-        k += max(shortfall + shortfall % 2, 2)
+        k += shortfall + shortfall % 2
     return None
 
 
@@ -87,16 +91,18 @@ def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
-def _hypergeometric(n: int, marked: int, draws: int) -> Array:
-    """The chances of 0 to ``draws`` marked clients among ``draws`` of ``n``."""
-    low, high = max(0, draws - (n - marked)), min(marked, draws)
-    i = np.arange(low, high, dtype=np.float64)
+def _hypergeometric(n: int, marked: int, draws: int) -> tuple[int, Array]:
+    """The fewest marked clients that may be drawn, and the chances from it up.
+
+    By Hoeffding's bound, what lies outside the window has a chance below 2⁻¹⁸⁰.
+    """
+    mean, window = draws * marked // n, 8 * math.isqrt(draws) + 9
+    low = max(0, draws - (n - marked), mean - window)
+    i = np.arange(low, min(marked, draws, mean + window), dtype=np.float64)
     ratios = (marked - i) * (draws - i) / ((i + 1) * (n - marked - draws + i + 1))
     logs = np.concatenate(([0.0], np.cumsum(np.log(ratios))))
-    chances = np.zeros(draws + 1)
-    chances[low : high + 1] = np.exp(logs - logs.max())
-    chances /= chances.sum()
-    return chances
+    chances = np.exp(logs - logs.max())
+    return low, chances / chances.sum()
 
 
 class Graph:

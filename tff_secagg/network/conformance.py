@@ -1,0 +1,194 @@
+"""The checks that every protocol should pass, the built-in ones included."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tff_secagg.crypto.packing import Array
+from tff_secagg.errors import RoundAborted
+from tff_secagg.network.channel import Forward, Hook
+from tff_secagg.network.dropout import AFTER_UPLOAD, START, Dropout
+from tff_secagg.network.report import Report
+from tff_secagg.network.session import Session
+from tff_secagg.protocols import Message, Protocol, Segment
+from tff_secagg.protocols.wire import server_name
+
+_SEGMENTS = (
+    Segment("bit", (), max_input=1),
+    Segment("matrix", (3, 50), max_input=1000),
+    Segment("empty", (0, 2), max_input=5),
+    Segment("zeros", (2,), max_input=0),
+    Segment("wide", (5,), max_input=2**64 - 1),
+    Segment("power of two", (40,), modulus=2**64),
+    Segment("odd", (7,), modulus=2**33 - 1),
+    Segment("prime", (), modulus=10**9 + 7),
+)
+_DAMAGE: dict[str, Callable[[bytes], list[bytes]]] = {
+    "lost": lambda payload: [],
+    "replayed": lambda payload: [payload, payload],
+    "truncated": lambda payload: [payload[:-1]],
+    "oversized": lambda payload: [payload + b"\0"],
+}
+
+
+def check_protocol(
+    protocol: Protocol, *, clients: int = 8, secret: bool = True
+) -> None:
+    """Runs the conformance suite, and raises AssertionError at the first failure.
+
+    The protocol must finish with ``clients`` clients when one of them drops out.
+    ``secret=False`` leaves out the check that each server sees uniform, fresh data.
+    Passing shows that a protocol sums correctly; it is no proof of security.
+    """
+    checks = [_sums, _client_dropouts, _server_dropouts, _too_few_clients, _damage]
+    for check in checks + [_secrecy] * secret:
+        try:
+            check(protocol, clients)
+        except (AssertionError, RoundAborted) as error:
+            name = check.__name__.strip("_").replace("_", " ")
+            raise AssertionError(f"{protocol!r} fails on {name}: {error}") from error
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise AssertionError(problem)
+
+
+def _run(
+    protocol: Protocol,
+    clients: int,
+    segments: Sequence[Segment] = _SEGMENTS,
+    fill: Callable[[Segment], int] | None = None,
+    **options: Any,
+) -> Report:
+    """Runs a round in two copied batches, as workers would, and checks its totals."""
+    generator = np.random.default_rng(0)
+
+    def draw(s: Segment) -> Array:
+        low, high = (fill(s), fill(s)) if fill else (0, s.largest)
+        return generator.integers(low, high, s.shape, np.uint64, endpoint=True)
+
+    invited = range(0, 2 * clients, 2)  # Positions need not be consecutive.
+    inputs = {client: [draw(s) for s in segments] for client in invited}
+    session = Session(protocol, segments, invited, **{"min_clients": 2, **options})
+    for part in invited[::2], invited[1::2]:
+        batch = copy.deepcopy(session.batch(part))
+        for client in filter(batch.present, part):
+            batch.upload(client, inputs[client])
+        session.merge(copy.deepcopy(batch.finish()))
+    totals, report = session.release(), session.report()
+    for index, (segment, total) in enumerate(zip(segments, totals, strict=True)):
+        rows = [inputs[c][index].ravel().tolist() for c in report.contributors]
+        sums = [sum(column) for column in zip(*rows, strict=True)]
+        sums = [value % segment.modulus if segment.modulus else value for value in sums]
+        _require(
+            total.shape == segment.shape and total.ravel().tolist() == sums,
+            f"the total of {segment.name!r} is not the sum over the contributors",
+        )
+    return report
+
+
+def _sums(protocol: Protocol, clients: int) -> None:
+    for fill in None, lambda segment: segment.largest:
+        report = _run(protocol, clients, fill=fill)
+        _require(len(report.contributors) == clients, "a client was left out")
+        _require(not report.refused, f"it refused good messages: {report.refused}")
+
+
+def _client_dropouts(protocol: Protocol, clients: int) -> None:
+    for phase in (START, *protocol.phases, AFTER_UPLOAD):
+        report = _run(protocol, clients, dropout=Dropout(clients=[2], phase=phase))
+        counts = phase in (AFTER_UPLOAD, *protocol.closing_phases)
+        _require(
+            len(report.contributors) == clients - 1 + counts,
+            f"the wrong clients count when one vanishes in the {phase} phase",
+        )
+
+
+def _server_dropouts(protocol: Protocol, clients: int) -> None:
+    spare = protocol.servers - protocol.servers_needed
+    last = range(protocol.servers)[::-1]
+    for phase in protocol.phases:
+        _run(protocol, clients, dropout=Dropout(servers=last[:spare], phase=phase))
+        too_many = Dropout(servers=last[: spare + 1], phase=phase)
+        _require(
+            _aborts(protocol, clients, dropout=too_many),
+            f"it finished without enough servers in the {phase} phase",
+        )
+
+
+def _too_few_clients(protocol: Protocol, clients: int) -> None:
+    phases = set()
+
+    def note(message: Message, forward: Forward) -> None:
+        phases.add(message.phase)
+        forward(message)
+
+    options = {"min_clients": clients, "dropout": Dropout(clients=[2]), "hooks": [note]}
+    _require(_aborts(protocol, clients, **options), "it released a sum")
+    _require(phases.isdisjoint(protocol.closing_phases), "it began to unmask")
+
+
+def _aborts(protocol: Protocol, clients: int, **options: Any) -> bool:
+    try:
+        _run(protocol, clients, **options)
+    except RoundAborted:
+        return True
+    return False
+
+
+def _damage(protocol: Protocol, clients: int) -> None:
+    """Whatever befalls one party's messages, the sum is exact or the round aborts."""
+    transcript = _run(protocol, clients, _SEGMENTS[:2], transcript=True).transcript
+    routes = {}
+    for m in transcript or ():
+        routes[m.sender.split()[0], m.recipient.split()[0], m.phase] = m
+    for target, kind in itertools.product(routes.values(), (*_DAMAGE, "stale")):
+        try:
+            _aborts(
+                protocol, clients, segments=_SEGMENTS[:2], hooks=[_hit(target, kind)]
+            )
+        except AssertionError as error:
+            raise AssertionError(f"with {target} {kind}, {error}") from None
+
+
+def _hit(target: Message, kind: str) -> Hook:
+    """Damages the message on ``target``'s route; a stale one is ``target`` itself."""
+
+    def hook(message: Message, forward: Forward) -> None:
+        payloads = [message.payload]
+        if dataclasses.replace(message, payload=target.payload) == target:
+            payloads = [target.payload] if kind == "stale" else _DAMAGE[kind](*payloads)
+        for payload in payloads:
+            forward(dataclasses.replace(message, payload=payload))
+
+    return hook
+
+
+def _secrecy(protocol: Protocol, clients: int) -> None:
+    """With inputs of zero, each server's vectors must be uniform and never repeat."""
+    segment = Segment("zeros", (2000,), max_input=2**20)
+    seen: set[tuple[int, ...]] = set()
+    for _ in range(2):
+        report = _run(protocol, clients, [segment], lambda _: 0, transcript=True)
+        assert report.transcript is not None
+        modulus = report.transcript.modulus()
+        for server in map(server_name, range(protocol.servers)):
+            for vector in report.transcript.vectors(server).values():
+                values = tuple(vector.tolist())
+                _require(values not in seen, f"{server} saw the same vector twice")
+                seen.add(values)
+                for bins in [v * 8 // modulus for v in values], [v % 8 for v in values]:
+                    counts, mean = np.bincount(bins, minlength=8), len(values) / 8
+                    # Eight standard deviations: chance alone never gets there.
+                    _require(
+                        np.abs(counts - mean).max() < 8 * math.sqrt(mean),
+                        f"what {server} sees is not uniform",
+                    )
