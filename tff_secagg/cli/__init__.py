@@ -15,10 +15,7 @@ from collections.abc import Sequence
 
 from tff_secagg.errors import SecAggError
 
-_COMMANDS = [
-    "setup",
-    "shares",
-]
+_COMMANDS = ["setup", "train", "plot", "cost", "shares"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
