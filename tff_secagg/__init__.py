@@ -36,11 +36,22 @@ if TYPE_CHECKING:
     from tff_secagg.errors import LeakError as LeakError
     from tff_secagg.errors import RoundAborted as RoundAborted
     from tff_secagg.errors import SecAggError as SecAggError
+    from tff_secagg.experiments.plots import load_history as load_history
+    from tff_secagg.experiments.plots import plot_runs as plot_runs
+    from tff_secagg.experiments.runner import run_experiment as run_experiment
     from tff_secagg.marks import client_state as client_state
     from tff_secagg.network import Dropout as Dropout
     from tff_secagg.network import check_protocol as check_protocol
     from tff_secagg.network import log_sizes as log_sizes
     from tff_secagg.network import secure_sum as secure_sum
+    from tff_secagg.processes.analytics import build_histogram as build_histogram
+    from tff_secagg.processes.analytics import build_quantiles as build_quantiles
+    from tff_secagg.processes.analytics import build_share_above as build_share_above
+    from tff_secagg.processes.analytics import build_statistics as build_statistics
+    from tff_secagg.processes.evaluation import (
+        build_federated_evaluation as build_federated_evaluation,
+    )
+    from tff_secagg.processes.fed_avg import build_fed_avg as build_fed_avg
     from tff_secagg.processes.vertical import (
         build_vertical_learning as build_vertical_learning,
     )
@@ -54,6 +65,15 @@ if TYPE_CHECKING:
     from tff_secagg.runtime.simulation import simulate as simulate
 
 _EXPORTS = {
+    "load_history": "experiments.plots",
+    "plot_runs": "experiments.plots",
+    "run_experiment": "experiments.runner",
+    "build_histogram": "processes.analytics",
+    "build_quantiles": "processes.analytics",
+    "build_share_above": "processes.analytics",
+    "build_statistics": "processes.analytics",
+    "build_federated_evaluation": "processes.evaluation",
+    "build_fed_avg": "processes.fed_avg",
     "audit": "runtime.compiled",
     "build_vertical_learning": "processes.vertical",
     "client_state": "marks",

@@ -16,7 +16,22 @@ class InputError(SecAggError, ValueError):
 class RoundAborted(SecAggError):
     """Too few parties were left to finish, so the sum was not released.
 
-    ``report`` describes what was sent up to that point.
+    Attributes:
+        report: What was sent up to that point.
+        released_stages: How many earlier stages of the same call had been released.
     """
 
     report: Any = None
+    released_stages: int = 0
+
+
+class UnsupportedError(SecAggError):
+    """The computation uses something that this package cannot run."""
+
+
+class ExecutionError(SecAggError):
+    """A computation failed while it ran, in TensorFlow or on a worker."""
+
+
+class LeakError(SecAggError):
+    """``strict=True`` refused a computation that bypasses its secure sums."""

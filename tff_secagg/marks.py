@@ -45,19 +45,23 @@ def client_state(value: Any) -> Any:
 
 
 def _marked(value: Any, **notes: int) -> Any:
-    @tff.tensorflow.computation(value.type_signature.member)  # type: ignore[untyped-decorator]
     def mark(member: Any) -> Any:
         messages = [_PREFIX + f"{key}={note}".encode() for key, note in notes.items()]
-        with tf.control_dependencies(
-            [tf.raw_ops.Assert(condition=True, data=messages)]
-        ):
-            return (
-                tff.structure.map_structure(tf.identity, member)
-                if isinstance(member, tff.structure.Struct)
-                else tf.nest.map_structure(tf.identity, member)
-            )
+        note = tf.raw_ops.Assert(condition=True, data=messages)
+        with tf.control_dependencies([note]):
+            return _copy(member)
 
-    return tff.federated_map(mark, value)
+    return tff.federated_map(
+        tff.tensorflow.computation(mark, value.type_signature.member), value
+    )
+
+
+def _copy(member: Any) -> Any:
+    if isinstance(member, tff.structure.Struct):
+        return tff.structure.map_structure(_copy, member)
+    if tf.nest.is_nested(member):
+        return tf.nest.map_structure(_copy, member)
+    return tf.identity(member)
 
 
 def read_notes(constants: Iterable[bytes]) -> dict[str, int]:

@@ -1,0 +1,5 @@
+"""Everything that knows TFF's protos and values, or TensorFlow's graphs."""
+
+from tff_secagg.tff_support import require_tff
+
+require_tff()

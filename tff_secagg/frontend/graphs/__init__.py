@@ -1,0 +1,1 @@
+"""Runs the TensorFlow graphs inside TFF computations."""

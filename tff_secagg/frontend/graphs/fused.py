@@ -1,0 +1,88 @@
+"""Runs a chain of graphs as a single call into TensorFlow."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+
+from tff_secagg.frontend.graphs import functions, protos
+from tff_secagg.plan.graph import Call, Slot
+
+_numbers = itertools.count()
+
+
+class FusedGraphs:
+    """The graphs of ``calls``, joined. Takes ``inputs`` and returns ``outputs``."""
+
+    def __init__(
+        self, calls: Sequence[Call], inputs: Sequence[Slot], outputs: Sequence[Slot]
+    ) -> None:
+        self._name = f"tff_secagg_{next(_numbers)}"
+        self._output_count = len(outputs)
+        # The default executor hands each op to a pool; our own threads fill the cores.
+        has_switches = any(call.operation.has_switches for call in calls)
+        executor = ""
+        config = tf.compat.v1.ConfigProto()
+        config.CopyFrom(context.context().config)
+        self._attrs = (
+            "executor_type",
+            executor,
+            "config_proto",
+            config.SerializeToString(),
+        )
+
+        library = _join(self._name, calls, inputs, outputs)
+        for function in library:
+            context.context().add_function_def(function)
+        names = [function.signature.name for function in library]
+        weakref.finalize(self, _unregister, names).atexit = False
+
+    def __call__(self, inputs: Sequence[Any], draw: int) -> Sequence[Any]:
+        eager = context.context()
+        token = tf.constant(os.urandom(16).hex())
+        arguments = [*inputs, token, tf.constant(draw, tf.int64)]
+        results: Sequence[Any] = execute.execute(
+            self._name, self._output_count, arguments, self._attrs, eager
+        )
+        return results
+
+
+def _unregister(names: list[str]) -> None:
+    for name in names:
+        context.remove_function(name)
+
+
+def _join(
+    name: str, calls: Sequence[Call], inputs: Sequence[Slot], outputs: Sequence[Slot]
+) -> list[Any]:
+    library: list[Any] = []
+    nodes: list[Any] = []
+    sources = {slot: f"slot_{slot.id}" for slot in inputs}
+    dtypes: dict[Slot, int] = {}
+    for number, call in enumerate(calls):
+        graph, node = call.operation, f"call_{number}"
+        own = functions.to_functions(
+            graph, list(call.inputs), list(call.outputs), f"{name}_{number}"
+        )
+        suffix = protos.constant(f"{node}/suffix", f"-{number}", tf.string)
+        parts = [functions.TOKEN, f"{suffix.name}:output:0"]
+        token = protos.make_node(
+            f"{node}/token", "Add", parts, T={"type": protos.STRING}
+        )
+        arguments = [sources[slot] for slot in call.reads]
+        arguments += [f"{token.name}:z:0", functions.DRAW]
+        library += own
+        nodes += [suffix, token, protos.call_node(node, own[0], arguments)]
+        sources.update({s: f"{node}:output:{at}" for at, s in enumerate(call.writes)})
+        dtypes.update({slot: graph.inputs[at][1] for at, slot in call.inputs.items()})
+        dtypes.update({slot: graph.outputs[at][1] for at, slot in call.outputs.items()})
+    parameters = {sources[slot]: dtypes[slot] for slot in inputs}
+    parameters.update({functions.TOKEN: protos.STRING, functions.DRAW: protos.INT64})
+    results = [(sources[slot], dtypes[slot]) for slot in outputs]
+    return [*library, protos.make_function(name, parameters, nodes, results)]

@@ -1,0 +1,150 @@
+"""Turns a TFF computation into a plan, by evaluating it on slots."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import ChainMap
+from functools import partial
+from typing import Any
+
+import tensorflow_federated as tff
+
+from tff_secagg.errors import InputError, UnsupportedError
+from tff_secagg.frontend import intrinsics, operations, types
+from tff_secagg.frontend.builder import Builder, Traced, flatten, nest
+from tff_secagg.frontend.graphs.graph import Graph, bound_leaves
+from tff_secagg.plan.graph import Call, Place, Plan, Slot
+from tff_secagg.plan.prune import prune
+
+
+def fingerprint(computation: Any) -> str:
+    """Identify a computation by content, as TFF leaves every ``cache_key`` at 0."""
+    digest = hashlib.sha256(_proto(computation).SerializeToString(deterministic=True))
+    digest.update(repr(computation.type_signature).encode())
+    return digest.hexdigest()
+
+
+def lower(computation: Any) -> Plan:
+    """Return the pruned plan of a computation."""
+    tracer = _Tracer()
+    function = tracer.evaluate(_proto(computation), ChainMap())
+    signature = computation.type_signature
+    paths = [path for path, _ in types.leaves(signature.result, ("result",))]
+    has_parameter = signature.parameter is not None
+    argument = tracer.argument(signature.parameter, ()) if has_parameter else None
+    results = flatten(function(argument))
+    return Plan(
+        arguments=tuple(tracer.server_arguments),
+        nodes=prune(tracer.builder.nodes, results),
+        results=tuple(zip(map(types.spell, paths), results, strict=True)),
+    )
+
+
+def _proto(computation: Any) -> Any:
+    if not isinstance(computation, tff.framework.ConcreteComputation):
+        raise InputError(
+            "Expected a TFF computation with a fixed type, such as `process.next`, "
+            f"but got a {type(computation).__name__}."
+        )
+    return tff.framework.serialize_computation(computation)
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.server_arguments: list[Slot] = []
+        self._client_arguments = 0
+        self._graphs: dict[bytes, Graph] = {}
+        self._types: dict[bytes, Any] = {}
+
+    def argument(self, type_spec: Any, path: types.Path) -> Traced:
+        if isinstance(type_spec, tff.StructType):
+            return tuple(
+                self.argument(element, (*path, key))
+                for key, element in types.fields(type_spec)
+            )
+        place = Place.CLIENTS if types.is_per_client(type_spec) else Place.SERVER
+        slots = [
+            self.builder.slot(spec, types.name_in(leaf), place)
+            for leaf, spec in types.leaves(type_spec, path)
+        ]
+        if place is Place.SERVER:
+            self.server_arguments += slots
+        else:
+            load = operations.ClientArgument(self._client_arguments)
+            self._client_arguments += 1
+            outputs = dict(enumerate(slots))
+            needs = dict.fromkeys(outputs, frozenset[int]())
+            self.builder.nodes.append(Call(load, place, {}, outputs, needs))
+        return nest(type_spec, slots)
+
+    def evaluate(self, proto: Any, scope: ChainMap[str, Traced]) -> Traced:
+        kind = proto.WhichOneof("computation")
+        body = getattr(proto, kind)
+        match kind:
+            case "reference":
+                return scope[body.name]
+            case "selection":
+                return self.evaluate(body.source, scope)[body.index]
+            case "struct":
+                return tuple(self.evaluate(one.value, scope) for one in body.element)
+            case "block":
+                return self._block(body, scope)
+            case "lambda":
+                return partial(self._lambda, body, scope)
+            case "call":
+                function = self.evaluate(body.function, scope)
+                given = body.HasField("argument")
+                return function(self.evaluate(body.argument, scope) if given else None)
+            case "intrinsic":
+                signature = self._type(proto)
+                return partial(intrinsics.apply, body.uri, self.builder, signature)
+            case "tensorflow":
+                return partial(self._tensorflow, proto)
+            case "xla":
+                return partial(self._xla, proto)
+            case "literal":
+                value = tff.framework.Literal.from_proto(proto).value
+                literal = operations.Literal(value)
+                return self.builder.call(literal, [], self._type(proto))
+        raise UnsupportedError(f"tff_secagg cannot run a TFF `{kind}` expression.")
+
+    def _block(self, block: Any, scope: ChainMap[str, Traced]) -> Traced:
+        scope = scope.new_child()
+        for local in block.local:
+            value = self.evaluate(local.value, scope)
+            if local.name in scope:  # Earlier closures must keep the older binding.
+                scope = scope.new_child()
+            scope[local.name] = value
+        return self.evaluate(block.result, scope)
+
+    def _lambda(self, body: Any, scope: ChainMap[str, Traced], given: Traced) -> Traced:
+        return self.evaluate(body.result, scope.new_child({body.parameter_name: given}))
+
+    def _tensorflow(self, proto: Any, argument: Traced) -> Traced:
+        signature = self._type(proto)
+        content = proto.SerializeToString(deterministic=True)
+        if content not in self._graphs:
+            self._graphs[content] = Graph.from_proto(proto.tensorflow, signature)
+        graph = self._graphs[content]
+        return self.builder.call(
+            graph,
+            flatten(argument),
+            signature.result,
+            needs=graph.input_needs,
+            notes=graph.notes,
+        )
+
+    def _xla(self, proto: Any, argument: Traced) -> Traced:
+        operation = operations.Xla(
+            proto.xla.hlo_module.value,
+            tuple(leaf.tensor.index for leaf in bound_leaves(proto.xla.parameter)),
+            tuple(leaf.tensor.index for leaf in bound_leaves(proto.xla.result)),
+        )
+        return self.builder.call(operation, flatten(argument), self._type(proto).result)
+
+    def _type(self, proto: Any) -> Any:
+        content = proto.type.SerializeToString()
+        if content not in self._types:
+            self._types[content] = tff.types.deserialize_type(proto.type)
+        return self._types[content]

@@ -1,0 +1,72 @@
+"""Puts flat results back into the Python containers of their TFF type."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.frontend import types
+from tff_secagg.frontend.tensors import Tensor
+
+# Gives a leaf's tensor at the client with that position, or for None at the server.
+Leaf = Callable[[int | None], Tensor]
+
+
+def has_client_values(type_spec: Any) -> bool:
+    return bool(tff.types.contains(type_spec, types.is_per_client))
+
+
+def to_python(type_spec: Any, leaves: Sequence[Leaf], clients: int) -> Any:
+    def build(type_spec: Any, leaves: Iterator[Leaf], client: int | None) -> Any:
+        if types.is_per_client(type_spec):
+            own = [next(leaves) for _ in types.leaves(type_spec)]
+            return [build(type_spec.member, iter(own), at) for at in range(clients)]
+        if isinstance(type_spec, tff.FederatedType):
+            return build(type_spec.member, leaves, client)
+        if isinstance(type_spec, tff.StructType):
+            return _contain(type_spec, [build(t, leaves, client) for t in type_spec])
+        tensor = next(leaves)(client)
+        if isinstance(type_spec, tff.SequenceType):
+            structure = _element_spec(type_spec.element)
+            return tf.data.experimental.from_variant(tensor, structure)
+        return tensor.numpy()
+
+    return build(type_spec, iter(leaves), None)
+
+
+def _contain(struct_type: Any, values: list[Any]) -> Any:
+    names = [name for name, _ in tff.structure.iter_elements(struct_type)]
+    container = struct_type.python_container
+    if any(names) and not all(names):
+        return tff.structure.Struct(zip(names, values, strict=True))
+    if container is None:
+        container = collections.OrderedDict if any(names) else tuple
+    if container is tf.SparseTensor:
+        return tf.SparseTensor(*values)
+    if container is tf.RaggedTensor:
+        return tf.RaggedTensor.from_nested_row_splits(*values)
+    if hasattr(container, "_fields") or attrs.has(container):
+        return container(**dict(zip(names, values, strict=True)))
+    if issubclass(container, Mapping):
+        return container(zip(names, values, strict=True))
+    return container(values)
+
+
+def _element_spec(type_spec: Any) -> Any:
+    if isinstance(type_spec, tff.TensorType):
+        spec = types.tensor_spec(type_spec)
+        return tf.TensorSpec(spec.shape, spec.dtype)
+    specs = [_element_spec(element) for element in type_spec]
+    if type_spec.python_container is tf.SparseTensor:
+        return tf.SparseTensorSpec([None] * specs[2].shape[0], specs[1].dtype)
+    if type_spec.python_container is tf.RaggedTensor:
+        values, splits = specs
+        shape = [None] * len(splits) + [None, *values.shape[1:]]
+        return tf.RaggedTensorSpec(shape, values.dtype, len(splits), splits[0].dtype)
+    contained = _contain(type_spec, specs)
+    return tuple(contained) if isinstance(contained, list) else contained

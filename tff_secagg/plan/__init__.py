@@ -1,0 +1,1 @@
+"""A federated computation as a dataflow graph that knows nothing of TFF."""

@@ -1,0 +1,164 @@
+"""Lists what a plan releases, and each way round its secure sums."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tff_secagg.plan.graph import Call, Place, Plan, Reduction, Select, Slot
+from tff_secagg.plan.stages import schedule
+from tff_secagg.tables import html_table, text_table
+
+_LISTED_NAMES = 4
+_HEADERS = ("status", "through", "stage", "tensors", "reaches")
+
+
+@dataclass(frozen=True)
+class Release:
+    """Values that leave the clients.
+
+    Attributes:
+        through: The intrinsic that carries them, or ``"client-placed result"``.
+        tensors: Their names and types.
+        stage: The upload in which they travel, from 0; None for a result.
+        reaches: The parts of the computation's result that depend on them.
+    """
+
+    through: str
+    tensors: tuple[str, ...]
+    stage: int | None
+    reaches: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.through} of {_brief(self.tensors)}, "
+            f"which reaches {_brief(self.reaches)}"
+        )
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What a computation gives away.
+
+    Attributes:
+        released: Every aggregation whose result the server learns, secure or not.
+        leaks: Each way a client's value reaches the server or the caller outside a
+            secure sum.
+        client_state: Results declared with ``client_state``, which go back to their
+            owners.
+    """
+
+    released: tuple[Release, ...]
+    leaks: tuple[Release, ...]
+    client_state: tuple[Release, ...]
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        groups = {
+            "LEAK": self.leaks,
+            "released": [one for one in self.released if one not in self.leaks],
+            "client state": self.client_state,
+        }
+        return [
+            (
+                status,
+                one.through,
+                "" if one.stage is None else str(one.stage),
+                _brief(one.tensors),
+                _brief(one.reaches),
+            )
+            for status, releases in groups.items()
+            for one in releases
+        ]
+
+    def __str__(self) -> str:
+        return text_table(_HEADERS, self._rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(_HEADERS, self._rows())
+
+
+def audit_plan(plan: Plan) -> Audit:
+    """Audit a pruned plan."""
+    reached = _results_reached(plan)
+    stage_of = _stages_by_output(plan)
+
+    def release(
+        through: str, sent: Iterable[tuple[str, Slot]], outputs: tuple[Slot, ...]
+    ) -> Release:
+        results = sorted(set[int]().union(*(reached[slot] for slot in outputs)))
+        return Release(
+            through,
+            tuple(f"{name}: {slot.spec}" for name, slot in sent),
+            stage_of[outputs[0]],
+            tuple(plan.results[at][0] for at in results),
+        )
+
+    released, leaks, declared = [], [], set[Slot]()
+    for node in plan.nodes:
+        if isinstance(node, Select):
+            keys = node.inputs[0]
+            if keys.place is Place.CLIENTS:
+                sent = [(keys.name or "keys", keys)]
+                leaks.append(release("federated_select", sent, node.writes))
+        elif isinstance(node, Call):
+            if node.notes.get("client_state"):
+                declared.update(node.writes)
+        else:
+            released.append(release(node.intrinsic.value, node.sent, node.writes))
+            private = any(slot.place is Place.CLIENTS for _, slot in node.sent)
+            if private and not node.intrinsic.secure:
+                leaks.append(released[-1])
+
+    returned = [pair for pair in plan.results if pair[1].place is Place.CLIENTS]
+    leaks += _returned([pair for pair in returned if pair[1] not in declared])
+    state = _returned([pair for pair in returned if pair[1] in declared])
+    return Audit(tuple(released), tuple(leaks), tuple(state))
+
+
+def _returned(results: list[tuple[str, Slot]]) -> list[Release]:
+    if not results:
+        return []
+    tensors = tuple(f"{slot.name or name}: {slot.spec}" for name, slot in results)
+    names = tuple(name for name, _ in results)
+    return [Release("client-placed result", tensors, None, names)]
+
+
+def _stages_by_output(plan: Plan) -> dict[Slot, int]:
+    stage_of = {}
+    for number, stage in enumerate(schedule(plan).stages):
+        outputs = [secure.term.result for secure in stage.secure]
+        outputs += [s for node in stage.plain for s in node.writes]
+        outputs += [s for call in stage.client_calls for s in call.writes]
+        stage_of.update(dict.fromkeys(outputs, number))
+    return stage_of
+
+
+def _results_reached(plan: Plan) -> dict[Slot, set[int]]:
+    reached = defaultdict[Slot, set[int]](set)
+    for at, (_, slot) in enumerate(plan.results):
+        reached[slot].add(at)
+    for node in reversed(plan.nodes):
+        if isinstance(node, Call):
+            edges = [
+                (node.inputs[source], output)
+                for at, output in node.outputs.items()
+                for source in node.needs[at]
+            ]
+        elif isinstance(node, Reduction):
+            edges = [
+                (source, term.result)
+                for term in node.terms
+                for source in (term.value, term.bound, node.weight)
+                if source is not None
+            ]
+        else:
+            edges = [(read, write) for read in node.reads for write in node.writes]
+        for source, output in edges:
+            reached[source] |= reached[output]
+    return reached
+
+
+def _brief(names: tuple[str, ...]) -> str:
+    hidden = len(names) - _LISTED_NAMES
+    return ", ".join(names[:_LISTED_NAMES]) + (f" and {hidden} more" * (hidden > 0))

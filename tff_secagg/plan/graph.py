@@ -1,0 +1,194 @@
+"""The nodes of a plan.
+
+Structures are flattened, so zips and selections leave no node. Nor does a broadcast:
+a client node that reads a server slot implies one.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+
+class Place(enum.Enum):
+    SERVER = "server"
+    CLIENTS = "clients"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: np.dtype[Any]  # `object` for strings
+    shape: tuple[int | None, ...] | None
+
+    @property
+    def known_shape(self) -> tuple[int, ...] | None:
+        """The shape, if no part of it is left open."""
+        if self.shape is None or None in self.shape:
+            return None
+        return self.smallest_shape
+
+    @property
+    def smallest_shape(self) -> tuple[int, ...]:
+        return tuple(size or 0 for size in self.shape or ())
+
+    def __str__(self) -> str:
+        name = "str" if self.dtype == object else self.dtype.name
+        if self.shape is None:
+            return f"{name}[...]"
+        sizes = ",".join("?" if size is None else str(size) for size in self.shape)
+        return f"{name}[{sizes}]" if sizes else name
+
+
+@dataclass(frozen=True)
+class SequenceSpec:
+    leaves: tuple[TensorSpec, ...]
+    order: tuple[int, ...]  # A dataset's k-th component is the leaf `order[k]`.
+
+    def __str__(self) -> str:
+        return f"<{','.join(map(str, self.leaves))}>*"
+
+
+Spec: TypeAlias = TensorSpec | SequenceSpec
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor or sequence: a single one at the server, or one for each client."""
+
+    id: int
+    place: Place = field(compare=False)
+    spec: Spec = field(compare=False)
+    name: str = field(compare=False, default="")
+
+    @property
+    def tensor(self) -> TensorSpec:
+        assert isinstance(self.spec, TensorSpec)
+        return self.spec
+
+
+@dataclass(frozen=True)
+class Call:
+    """Local work. Inputs and outputs are keyed by position, as pruning leaves gaps."""
+
+    operation: Any  # Only the front end looks inside.
+    place: Place
+    inputs: Mapping[int, Slot]
+    outputs: Mapping[int, Slot]
+    needs: Mapping[int, frozenset[int]]  # The inputs that each output depends on.
+    notes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return tuple(self.inputs.values())
+
+    @property
+    def writes(self) -> tuple[Slot, ...]:
+        return tuple(self.outputs.values())
+
+
+@dataclass(frozen=True)
+class Select(Call):
+    """A client shows the server its keys (input 0) and gets a slice for each."""
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A local function that a node applies many times."""
+
+    parameters: tuple[Slot, ...]
+    captures: tuple[Slot, ...]
+    calls: tuple[Call, ...]
+    results: tuple[Slot, ...]
+
+
+class Intrinsic(str, enum.Enum):
+    """The aggregations, by the names under which users call them."""
+
+    SECURE_SUM = "federated_secure_sum"
+    SECURE_SUM_BITWIDTH = "federated_secure_sum_bitwidth"
+    SECURE_MODULAR_SUM = "federated_secure_modular_sum"
+    SUM = "federated_sum"
+    MEAN = "federated_mean"
+    MIN = "federated_min"
+    MAX = "federated_max"
+    AGGREGATE = "federated_aggregate"
+
+    @property
+    def secure(self) -> bool:
+        return "secure" in self.value
+
+
+@dataclass(frozen=True)
+class Term:
+    """One tensor of an aggregation."""
+
+    name: str
+    value: Slot
+    result: Slot
+    bound: Slot | None = None  # The maximum, bit width or modulus of a secure sum.
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """An aggregation that treats each tensor by itself."""
+
+    intrinsic: Intrinsic
+    terms: tuple[Term, ...]
+    weight: Slot | None = None
+
+    @property
+    def sent(self) -> tuple[tuple[str, Slot], ...]:
+        """What each client contributes, by name."""
+        values = tuple((term.name, term.value) for term in self.terms)
+        if self.weight is None:
+            return values
+        return (*values, (self.weight.name or "weight", self.weight))
+
+    @property
+    def server_inputs(self) -> tuple[Slot, ...]:
+        return tuple(term.bound for term in self.terms if term.bound is not None)
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return (*(slot for _, slot in self.sent), *self.server_inputs)
+
+    @property
+    def writes(self) -> tuple[Slot, ...]:
+        return tuple(term.result for term in self.terms)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """``federated_aggregate``, up to its report step."""
+
+    sent: tuple[tuple[str, Slot], ...]
+    zero: tuple[Slot, ...]
+    accumulate: Routine
+    merge: Routine
+    writes: tuple[Slot, ...]
+    intrinsic: Intrinsic = Intrinsic.AGGREGATE
+
+    @property
+    def server_inputs(self) -> tuple[Slot, ...]:
+        return (*self.zero, *self.accumulate.captures, *self.merge.captures)
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return (*(slot for _, slot in self.sent), *self.server_inputs)
+
+
+Aggregation: TypeAlias = Reduction | Fold
+Node: TypeAlias = Call | Aggregation
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Nodes in an order in which they can run, and the named leaves of the result."""
+
+    arguments: tuple[Slot, ...]  # At the server. Clients load theirs through a Call.
+    nodes: tuple[Node, ...]
+    results: tuple[tuple[str, Slot], ...]

@@ -1,0 +1,182 @@
+"""Cuts a plan into stages, each with one broadcast and one upload.
+
+Time counts half-stages: the server works at even times and the clients at odd ones.
+Everything runs as late as it can, which puts as many sums as possible in one upload.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tff_secagg.plan.graph import (
+    Aggregation,
+    Call,
+    Intrinsic,
+    Node,
+    Place,
+    Plan,
+    Reduction,
+    Select,
+    Slot,
+    Term,
+)
+
+
+@dataclass(frozen=True)
+class SecureTerm:
+    intrinsic: Intrinsic
+    term: Term
+    min_contributors: int
+    hide_carries: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    server_calls: tuple[Call, ...]  # Run before the clients.
+    broadcast: tuple[Slot, ...]
+    server_inputs: tuple[Slot, ...]  # What the server's side of the stage reads.
+    restored: tuple[Slot, ...]  # Client values kept from earlier stages.
+    client_calls: tuple[Call, ...]
+    secure: tuple[SecureTerm, ...]
+    plain: tuple[Aggregation, ...]
+    kept: tuple[Slot, ...]  # Client values that a later stage or the result needs.
+
+    @property
+    def aggregates(self) -> bool:
+        return bool(self.secure or self.plain)
+
+    @property
+    def sent_plain(self) -> tuple[tuple[str, Slot], ...]:
+        return tuple(pair for node in self.plain for pair in node.sent)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stages: tuple[Stage, ...]
+    final_calls: tuple[Call, ...]
+
+
+def schedule(plan: Plan) -> Schedule:
+    """Return the stages of a pruned plan."""
+    times = _latest_times(plan)
+    end = _round_up(max(times, default=0), Place.SERVER)
+    nodes_at = defaultdict[int, list[Node]](list)
+    for node, time in zip(plan.nodes, times, strict=True):
+        nodes_at[time].append(node)
+
+    notes = _inherited_notes(plan)
+    needed_later = _at(Place.CLIENTS, (slot for _, slot in plan.results))
+    stages = []
+    for time in range(end - 1, 0, -2):
+        stages.append(_stage(nodes_at[time - 1], nodes_at[time], needed_later, notes))
+        needed_later = stages[-1].restored
+    return Schedule(tuple(reversed(stages)), _calls(nodes_at[end]))
+
+
+def _stage(
+    server_nodes: list[Node],
+    nodes: list[Node],
+    kept: tuple[Slot, ...],
+    notes: Mapping[Slot, Mapping[str, int]],
+) -> Stage:
+    client_reads: list[Slot] = []
+    server_reads: list[Slot] = []
+    secure: list[SecureTerm] = []
+    plain: list[Aggregation] = []
+    for node in nodes:
+        if isinstance(node, Select):
+            client_reads += node.reads[:1]
+            server_reads += node.reads[1:]
+        elif isinstance(node, Call):
+            client_reads += node.reads
+        else:
+            client_reads += [slot for _, slot in node.sent]
+            server_reads += node.server_inputs
+            if isinstance(node, Reduction) and node.intrinsic.secure:
+                secure += [_secure_term(node, term, notes) for term in node.terms]
+            else:
+                plain.append(node)
+    made_here = {slot for node in nodes for slot in node.writes}
+    held = _at(Place.CLIENTS, (*client_reads, *kept))
+    return Stage(
+        server_calls=_calls(server_nodes),
+        broadcast=_at(Place.SERVER, client_reads),
+        server_inputs=_at(Place.SERVER, server_reads),
+        restored=tuple(slot for slot in held if slot not in made_here),
+        client_calls=_calls(nodes),
+        secure=tuple(secure),
+        plain=tuple(plain),
+        kept=kept,
+    )
+
+
+def _secure_term(
+    node: Reduction, term: Term, notes: Mapping[Slot, Mapping[str, int]]
+) -> SecureTerm:
+    marked = notes.get(term.value, {})
+    modular = node.intrinsic is Intrinsic.SECURE_MODULAR_SUM
+    return SecureTerm(
+        node.intrinsic,
+        term,
+        min_contributors=marked.get("min_contributors", 0),
+        hide_carries=modular and bool(marked.get("hide_carries")),
+    )
+
+
+def _inherited_notes(plan: Plan) -> dict[Slot, dict[str, int]]:
+    """Give each client value the strongest notes of all the work that led to it."""
+    notes: dict[Slot, dict[str, int]] = {}
+    for call in _calls(plan.nodes):
+        if call.place is Place.CLIENTS:
+            for at, output in call.outputs.items():
+                merged = notes[output] = dict(call.notes)
+                for source in call.needs[at]:
+                    for key, note in notes.get(call.inputs[source], {}).items():
+                        merged[key] = max(merged.get(key, 0), note)
+    return notes
+
+
+def _latest_times(plan: Plan) -> list[int]:
+    ready = defaultdict[Slot, int](int)
+    last_upload = 1
+    for node in plan.nodes:
+        time = max((ready[slot] for slot in node.reads), default=0)
+        time = _round_up(time, _place(node))
+        if not isinstance(node, Call):
+            last_upload = max(last_upload, time)
+            time += 1
+        ready.update(dict.fromkeys(node.writes, time))
+
+    end = _round_up(max(ready.values(), default=0), Place.SERVER)
+    due = defaultdict[Slot, int](lambda: end)
+    for _, slot in plan.results:
+        if slot.place is Place.CLIENTS:  # Not worth a stage of its own if avoidable.
+            due[slot] = max(ready[slot], last_upload)
+    times = []
+    for node in reversed(plan.nodes):
+        time = min(due[slot] for slot in node.writes)
+        if not isinstance(node, Call):
+            time -= 1
+        time -= _round_up(time, _place(node)) - time
+        times.append(time)
+        for slot in node.reads:
+            due[slot] = min(due[slot], time)
+    return times[::-1]
+
+
+def _round_up(time: int, place: Place) -> int:
+    return time + (time + (place is Place.CLIENTS)) % 2
+
+
+def _place(node: Node) -> Place:
+    return node.place if isinstance(node, Call) else Place.CLIENTS
+
+
+def _calls(nodes: Iterable[Node]) -> tuple[Call, ...]:
+    return tuple(node for node in nodes if isinstance(node, Call))
+
+
+def _at(place: Place, slots: Iterable[Slot]) -> tuple[Slot, ...]:
+    return tuple(dict.fromkeys(slot for slot in slots if slot.place is place))

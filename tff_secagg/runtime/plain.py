@@ -1,0 +1,111 @@
+"""Aggregations that the server does in the clear, one client at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tff_secagg.errors import InputError
+from tff_secagg.frontend.program import Function, Party, Values
+from tff_secagg.frontend.tensors import Tensor, as_array, as_tensor
+from tff_secagg.plan.graph import Aggregation, Fold, Intrinsic, Reduction, TensorSpec
+
+# The partial result over some clients: picklable, and None before the first.
+State: TypeAlias = list[Any] | None
+
+_COMBINE = {
+    Intrinsic.SUM: np.add,
+    Intrinsic.MEAN: np.add,
+    Intrinsic.MIN: np.minimum,
+    Intrinsic.MAX: np.maximum,
+}
+
+
+class _Reducer:
+    """Floats are added in double precision, so that grouping hardly matters."""
+
+    def __init__(self, node: Reduction) -> None:
+        self._node = node
+        self._is_mean = node.intrinsic is Intrinsic.MEAN
+        self._names = [term.name for term in node.terms] + ["weight"] * self._is_mean
+
+    def add(
+        self, state: State, sent: Sequence[Tensor], server: Values, party: Party
+    ) -> State:
+        arrays = [as_array(tensor) for tensor in sent]
+        arrays = [array.astype(_widened(array.dtype)) for array in arrays]
+        if self._node.weight is not None:
+            with np.errstate(all="ignore"):
+                for array in arrays[:-1]:
+                    array *= arrays[-1]
+            arrays[-1] = arrays[-1].astype(np.result_type(arrays[-1], np.float64))
+        elif self._is_mean:
+            arrays.append(np.ones(()))
+        return self.merge(state, arrays, server, party)
+
+    def merge(self, state: State, other: State, server: Values, party: Party) -> State:
+        if state is None or other is None:
+            return other if state is None else state
+        for name, total, part in zip(self._names, state, other, strict=True):
+            if total.shape != part.shape:
+                raise InputError(
+                    f"`{name}` has shape {part.shape} at {party}, but {total.shape} "
+                    "at the clients before."
+                )
+            with np.errstate(all="ignore"):
+                _COMBINE[self._node.intrinsic](total, part, out=total)
+        return state
+
+    def finish(self, state: State, server: Values) -> list[Tensor]:
+        specs = [term.result.tensor for term in self._node.terms]
+        if state is None:
+            state = [*map(self._over_nobody, specs), *[np.zeros(())] * self._is_mean]
+        with np.errstate(all="ignore"):
+            if self._is_mean:
+                state = [total / state[-1] for total in state[:-1]]
+            return [
+                as_tensor(total.astype(spec.dtype), spec)
+                for total, spec in zip(state, specs, strict=True)
+            ]
+
+    def _over_nobody(self, spec: TensorSpec) -> NDArray[Any]:
+        if _COMBINE[self._node.intrinsic] is np.add:
+            return np.zeros(spec.smallest_shape, _widened(spec.dtype))
+        limits = (
+            np.iinfo(spec.dtype) if spec.dtype.kind in "iu" else np.finfo(spec.dtype)
+        )
+        extreme = limits.max if self._node.intrinsic is Intrinsic.MIN else limits.min
+        return np.full(spec.smallest_shape, extreme, spec.dtype)
+
+
+def _widened(dtype: np.dtype[Any]) -> Any:
+    return {"f": np.float64, "V": np.float64, "c": np.complex128}.get(dtype.kind, dtype)
+
+
+class _Folder:
+    def __init__(self, node: Fold) -> None:
+        self._node = node
+        self._accumulate = Function(node.accumulate)
+        self._merge = Function(node.merge)
+
+    def add(
+        self, state: State, sent: Sequence[Tensor], server: Values, party: Party
+    ) -> State:
+        captures = [server[slot.id] for slot in self._node.accumulate.captures]
+        return self._accumulate([*self.finish(state, server), *sent, *captures], party)
+
+    def merge(self, state: State, other: State, server: Values, party: Party) -> State:
+        if state is None or other is None:
+            return other if state is None else state
+        captures = [server[slot.id] for slot in self._node.merge.captures]
+        return self._merge([*state, *other, *captures], party)
+
+    def finish(self, state: State, server: Values) -> list[Tensor]:
+        return [server[slot.id] for slot in self._node.zero] if state is None else state
+
+
+def aggregator(node: Aggregation) -> _Reducer | _Folder:
+    return _Folder(node) if isinstance(node, Fold) else _Reducer(node)

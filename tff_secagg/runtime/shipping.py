@@ -1,0 +1,69 @@
+"""Pickles work for Dask workers, datasets included. Only our own bytes are loaded."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import tensorflow as tf
+
+from tff_secagg.errors import InputError
+from tff_secagg.frontend import datasets
+from tff_secagg.frontend.arguments import ClientValues
+
+_HOW_TO_SEND = """Pass client ids, and build each dataset on the worker:
+
+    @tff.tensorflow.computation(np.int64)
+    def dataset_for(client_id): ...
+
+    process = tff.simulation.compose_dataset_computation_with_learning_process(
+        dataset_for, process)
+
+or pass a lazy sequence: an object with __len__, and a __getitem__ that builds one
+client's data from its position. Hooks and protocols must be picklable too."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, tf.data.Dataset):
+            variant = tf.data.experimental.to_variant(value)
+            return tf.data.experimental.from_variant, (variant, value.element_spec)
+        if isinstance(value, tf.Tensor) and value.dtype == tf.variant:
+            serialized = datasets.serialize(value)
+            if datasets.calls_python(serialized):
+                raise TypeError("a dataset calls Python code, as from_generator's do")
+            return datasets.parse, (serialized,)
+        return super().reducer_override(value)
+
+
+def pack(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(value)
+    except (
+        TypeError,
+        ValueError,
+        cloudpickle.pickle.PicklingError,
+        tf.errors.OpError,
+    ) as error:
+        raise InputError(
+            f"This call cannot be sent to the cluster's workers: {error}. {_HOW_TO_SEND}"
+        ) from error
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    return cloudpickle.loads(packed)
+
+
+def only_for(values: ClientValues, clients: Sequence[int]) -> ClientValues:
+    """Cut a list down to one worker's clients. A lazy sequence goes as it is."""
+    if not isinstance(values.members, list | tuple | np.ndarray):
+        return values
+    return replace(
+        values, members={client: values.members[client] for client in clients}
+    )
