@@ -1,0 +1,43 @@
+"""``tff-secagg plot``: compare runs in one picture."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tff_secagg.atomic import atomic_path
+from tff_secagg.errors import InputError
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+
+
+def add_parser(subparsers: Any) -> None:
+    """Add the command."""
+    summary = "compare runs: accuracy, thresholds, clipped and zeroed counts, bytes"
+    parser = subparsers.add_parser("plot", help=summary, description=summary)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folder")
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="PNG, SVG, PDF or JPEG file to write or replace (default: plot.png in "
+        "the run's folder, or here if there are several runs)",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from tff_secagg.experiments.plots import plot_runs
+
+    alone = len(args.runs) == 1 and args.runs[0].is_dir()
+    out = args.out or (args.runs[0] if alone else Path()) / "plot.png"
+    if out.suffix.lower() not in _FORMATS:
+        raise InputError(f"--out must end in one of {', '.join(_FORMATS)}: {out}")
+    figure = plot_runs(args.runs)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(out) as partial:
+        figure.savefig(partial, dpi=130)
+    print(f"Wrote {out}")
+    return 0

@@ -1,0 +1,207 @@
+"""The Keras model of ``tff-secagg train``: the built-in one, or the user's own."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import math
+import os
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.data import Examples
+from tff_secagg.errors import InputError
+
+_USUAL_NAMES = ("build_model", "create_model", "make_model", "model_fn", "model")
+_EVALUATION_BATCH = 512
+
+
+class Classifier:
+    """A way to build a Keras model, checked against the data that it will train on."""
+
+    def __init__(self, source: str | None, train: Examples, seed: int) -> None:
+        self._seed = seed
+        self._name = f"--model {source}"
+        self.input_shape = train.x.shape[1:]
+        self._build = _built_in(train) if source is None else _users(source, train)
+        try:
+            self._sample = self.build()
+            self._adopt_input_shape()
+            scores = np.asarray(self._sample(self.shaped(train.x[:32])))
+        except InputError:
+            raise
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"{self._name} failed: {_brief(error)}") from error
+        if scores.ndim != 2 or scores.shape[1] < len(train.classes):
+            raise InputError(
+                f"{self._name} must give a score for each of {len(train.classes)} "
+                f"classes, but its output for one example has shape {scores.shape[1:]}."
+            )
+        self._logits = not (scores.min() >= 0 and np.allclose(scores.sum(1), 1, 1e-3))
+        self._predict = tf.function(self._sample, reduce_retracing=True)
+
+    @property
+    def parameters(self) -> int:
+        """The model's size."""
+        return int(self._sample.count_params())
+
+    def outline(self) -> list[str]:
+        """Name each layer, with the settings that leave no trace in weights' shapes."""
+        keys = ("activation", "rate", "strides", "padding", "trainable")
+        outline = []
+        for layer in self._sample.layers:
+            found = (getattr(layer, key) for key in keys if hasattr(layer, key))
+            words = (str(getattr(value, "__name__", value)) for value in found)
+            outline.append(" ".join((type(layer).__name__, *words)))
+        return outline
+
+    def shaped(self, x: Any) -> Any:
+        """Return examples in the shape that the model takes."""
+        return x.reshape(-1, *self.input_shape)
+
+    def build(self) -> Any:
+        """Return a new Keras model that is built and not compiled."""
+        model = self._build()
+        if not isinstance(model, tf.keras.Model):
+            raise InputError(
+                f"{self._name} returned a {type(model).__name__}, not a Keras model."
+            )
+        if not model.built:
+            model(tf.keras.Input(self.input_shape))
+        if getattr(model, "optimizer", None) is not None and model.inputs:
+            model = tf.keras.Model(model.inputs, model.outputs, name=model.name)
+        return model
+
+    def model_fn(self) -> Any:
+        """Return a new model for TFF."""
+        tf.random.set_seed(self._seed)  # For this graph's dropout layers.
+        spec = OrderedDict(
+            x=tf.TensorSpec([None, *self.input_shape], tf.float32),
+            y=tf.TensorSpec([None], tf.int32),
+        )
+        return tff.learning.models.from_keras_model(
+            self.build(),
+            self._loss(),
+            spec,
+            metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
+        )
+
+    def evaluate(self, weights: Any, test: Examples) -> dict[str, float]:
+        """Return the accuracy and loss of ``weights`` on held-out examples."""
+        weights.assign_weights_to(self._sample)
+        x, size = self.shaped(test.x), _EVALUATION_BATCH
+        scores = np.concatenate(
+            [self._predict(x[start : start + size]) for start in range(0, len(x), size)]
+        )
+        return {
+            "accuracy": float(np.mean(scores.argmax(1) == test.y)),
+            "loss": self._loss()(test.y, scores).numpy(),
+        }
+
+    def _loss(self) -> Any:
+        return tf.keras.losses.SparseCategoricalCrossentropy(from_logits=self._logits)
+
+    def _adopt_input_shape(self) -> None:
+        """Let a model take 8×8 images as 64 numbers, or as 8×8×1."""
+        if not self._sample.inputs:
+            return
+        shape = tuple(self._sample.inputs[0].shape[1:])
+        if None in shape:
+            return
+        if math.prod(shape) != math.prod(self.input_shape):
+            raise InputError(
+                f"{self._name} takes examples of shape {shape}, but the data's have "
+                f"shape {self.input_shape}."
+            )
+        self.input_shape = shape
+
+
+def _built_in(train: Examples) -> Callable[[], Any]:
+    x = train.x
+    scaling = {"scale": 1.0, "offset": 0.0}
+    if train.columns is not None or x.min() < 0 or x.max() > 1:
+        axis = 0 if x.ndim == 2 else None  # A table's columns each have their unit.
+        spread = x.std(axis, np.float64)
+        scale = 1 / np.where(spread > 0, spread, 1)
+        offset = -x.mean(axis, np.float64) * scale
+        scaling = {"scale": scale.tolist(), "offset": offset.tolist()}
+
+    def build() -> Any:
+        layers = tf.keras.layers
+        return tf.keras.Sequential(
+            [
+                tf.keras.Input(x.shape[1:]),
+                layers.Rescaling(**scaling),
+                layers.Flatten(),
+                layers.Dense(128, "relu"),
+                layers.Dense(len(train.classes), "softmax"),
+            ]
+        )
+
+    return build
+
+
+def _users(source: str, train: Examples) -> Callable[[], Any]:
+    place, _, name = source.partition(":")
+    found = _find(_import(place), place, name)
+    if isinstance(found, tf.keras.Model):
+        return functools.partial(tf.keras.models.clone_model, found)
+    classes = len(train.classes)
+    offered = {"input_shape": train.x.shape[1:], "num_classes": classes}
+    parameters = inspect.signature(found).parameters.values()
+    given = {p.name: offered[p.name] for p in parameters if p.name in offered}
+    try:
+        inspect.signature(found).bind(**given)
+    except TypeError as error:
+        raise InputError(
+            f"--model {source} may take input_shape and num_classes, but is {error}."
+        ) from None
+    return functools.partial(found, **given)
+
+
+def _import(place: str) -> ModuleType:
+    path = Path(place)
+    if path.suffix == ".py" and not path.is_file():
+        raise InputError(f"--model: there is no file {place}.")
+    try:
+        if path.suffix != ".py":
+            sys.path.append(os.getcwd())
+            return importlib.import_module(place)
+        sys.path.append(str(path.parent))  # It may import its neighbours.
+        spec = importlib.util.spec_from_file_location("user_model", path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except Exception as error:  # The user's code may raise anything.
+        raise InputError(f"--model: cannot import {place}: {_brief(error)}") from error
+    return module
+
+
+def _find(module: ModuleType, place: str, name: str) -> Any:
+    functions = [
+        key
+        for key, value in vars(module).items()
+        if inspect.isfunction(value) and value.__module__ == module.__name__
+    ]
+    guesses = [*_USUAL_NAMES, *(functions if len(functions) == 1 else ())]
+    for candidate in [name] if name else guesses:
+        if callable(found := getattr(module, candidate, None)):
+            return found
+    raise InputError(
+        f"--model: {place} has no function {name or _USUAL_NAMES[0]}. Name one as "
+        f"{place}:FUNCTION; it defines {', '.join(functions) or 'none'}."
+    )
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -1,0 +1,147 @@
+"""Reads runs' histories and draws them side by side."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from tff_secagg.errors import InputError
+from tff_secagg.experiments.folder import METRICS
+from tff_secagg.text import decode_text
+
+_PathLike = str | os.PathLike[str]
+
+# Each panel's title, and the columns that it shows: the first solid, the second dashed.
+_PANELS = {
+    "Accuracy": {"test_accuracy": "held out", "train_accuracy": "training"},
+    "Loss": {"test_loss": "held out", "train_loss": "training"},
+    "Thresholds": {"clipping_norm": "clipping norm", "zeroing_norm": "zeroing norm"},
+    "Clients clipped and zeroed": {
+        "clipped_count": "clipped",
+        "zeroed_count": "zeroed",
+    },
+    "Bytes per client": {"upload_bytes": "upload", "download_bytes": "download"},
+    "Privacy spent": {"epsilon": "ε"},
+}
+_STYLES = ("-", "--")
+
+
+def load_history(run: _PathLike) -> pd.DataFrame:
+    """Return the history of a run folder, finished or not: one row for each round."""
+    path = Path(run).expanduser()
+    if path.is_dir():
+        path /= METRICS
+    if not path.is_file():
+        raise InputError(f"{run} is not a run folder: there is no {METRICS} in it.")
+    text = decode_text(path.read_bytes(), path)
+    try:
+        history = pd.read_csv(io.StringIO(text), float_precision="round_trip")
+        history = history.dropna(how="all").rename(columns=str.strip)
+        history = history.apply(pd.to_numeric)
+    except ValueError as error:
+        raise InputError(f"{path} is not a table of numbers ({error}).") from None
+    if "round" not in history:
+        raise InputError(f"{path} has no column called round.")
+    return history
+
+
+def plot_runs(runs: _PathLike | Sequence[_PathLike] | Mapping[str, Any]) -> Figure:
+    """Compare runs: accuracy, loss, thresholds, clipped and zeroed counts, bytes, ε.
+
+    Args:
+        runs: Run folders, or a mapping from labels to folders or history DataFrames.
+    """
+    histories = _histories(runs)
+    panels = {
+        title: shown
+        for title, columns in _PANELS.items()
+        if (shown := _with_data(columns, histories))
+    }
+    if not panels:
+        raise InputError("There is nothing to plot: no run has finished a round.")
+    width = 2 if len(panels) == 4 else min(len(panels), 3)
+    height = -(-len(panels) // width)
+    figure = _NotebookFigure((4.2 * width, 3.1 * height + 0.4), layout="constrained")
+    for position, (title, columns) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(height, width, position, title=title, xlabel="Round")
+        _draw_panel(axes, columns, list(histories.values()))
+    figure.legend(
+        [Line2D([], [], color=f"C{i}", linewidth=3) for i in range(len(histories))],
+        [label.replace("$", r"\$") for label in histories],
+        loc="outside upper center",
+        ncols=min(len(histories), 2 * width),
+        frameon=False,
+    )
+    return figure
+
+
+class _NotebookFigure(Figure):
+    """Shows itself in Jupyter although pyplot, with its global state, is not used."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
+def _histories(runs: Any) -> dict[str, pd.DataFrame]:
+    if isinstance(runs, pd.DataFrame):
+        runs = {"run": runs}
+    if not isinstance(runs, Mapping):
+        paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+        labels = [Path(path).resolve().name for path in paths]
+        if len(set(labels)) < len(labels):
+            labels = [os.fspath(path) for path in paths]
+        runs = dict(zip(labels, paths, strict=True))
+    return {
+        str(label): run if isinstance(run, pd.DataFrame) else load_history(run)
+        for label, run in runs.items()
+    }
+
+
+def _with_data(
+    columns: dict[str, str], histories: dict[str, pd.DataFrame]
+) -> dict[str, str]:
+    return {
+        column: label
+        for column, label in columns.items()
+        if any(column in h and h[column].notna().any() for h in histories.values())
+    }
+
+
+def _draw_panel(
+    axes: Any, columns: dict[str, str], histories: list[pd.DataFrame]
+) -> None:
+    for style, (column, label) in zip(_STYLES, columns.items(), strict=False):
+        axes.plot([], [], style, color="0.3", label=label)
+        for index, history in enumerate(histories):
+            if column in history:
+                points = history[["round", column]].dropna()
+                axes.plot(
+                    points["round"],
+                    points[column],
+                    style,
+                    color=f"C{index}",
+                    marker="o" if len(points) == 1 else None,
+                    alpha=1 if style == "-" else 0.6,
+                )
+    first = next(iter(columns))
+    if first.endswith("_norm"):
+        axes.set_yscale("log")
+    elif first.endswith("_count"):
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    elif first.endswith("_bytes"):
+        axes.yaxis.set_major_formatter(EngFormatter("B"))
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(fontsize="small", frameon=False)

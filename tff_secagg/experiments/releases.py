@@ -1,0 +1,40 @@
+"""Hands rows to TFF's release managers from ordinary, blocking code."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import tensorflow_federated as tff
+
+from tff_secagg.experiments.checkpoints import Row
+from tff_secagg.experiments.folder import TENSORBOARD
+
+
+def release(managers: Sequence[Any], row: Row) -> None:
+    """Release a row under its round's number."""
+
+    async def release_all() -> None:
+        for manager in managers:
+            await manager.release(dict(row), key=row["round"])
+
+    if managers:
+        # Jupyter's event loop is already running in this thread.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, release_all()).result()
+
+
+class TensorBoardOnceStarted(tff.program.ReleaseManager):  # type: ignore[misc]
+    """TFF's TensorBoard manager, made only when the run has its folder to itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / TENSORBOARD
+        self._manager: Any = None
+
+    async def release(self, value: Any, key: int) -> None:
+        if self._manager is None:
+            self._manager = tff.program.TensorBoardReleaseManager(self._path)
+        await self._manager.release(value, key)

@@ -1,0 +1,88 @@
+"""Runs one round of a process, and describes it as a row of the history."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow_federated as tff
+from tqdm import tqdm
+
+from tff_secagg.errors import RoundAborted
+from tff_secagg.experiments.accountant import Accountant
+from tff_secagg.experiments.checkpoints import Row
+from tff_secagg.experiments.rows import metric_columns, traffic_columns
+from tff_secagg.runtime.simulation import Simulation
+
+
+def weights_of(process: Any, state: Any) -> Any:
+    """Return a learning process's model weights, or any other's whole state."""
+    get_weights = getattr(process, "get_model_weights", None)
+    return state if get_weights is None else get_weights(state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    """What stays the same from round to round."""
+
+    process: Any
+    cohort: Callable[[int], Any]
+    simulation: Simulation
+    evaluate: Callable[[Any], Any] | None
+    accountant: Accountant | None
+
+    def run(self, state: Any, number: int, *, evaluating: bool) -> tuple[Any, Row]:
+        """Return the state after round ``number``, from 1, and its row."""
+        start = time.perf_counter()
+        self.simulation.set_round(number - 1)
+        state, trained = self._train(state, number)
+        seconds = time.perf_counter() - start
+        row: Row = {"round": number}
+        if evaluating and self.evaluate is not None:
+            row |= metric_columns(
+                self.evaluate(weights_of(self.process, state)), "test_"
+            )
+        row |= trained
+        if self.accountant is not None:
+            row["epsilon"] = self.accountant.epsilon
+        return state, row | {"time_seconds": round(seconds, 4)}
+
+    def _train(self, state: Any, number: int) -> tuple[Any, Row]:
+        data = self.cohort(number)
+        earlier = len(self.simulation.rounds)
+        if self.accountant is not None:
+            self.accountant.charge(1)
+        try:
+            output = self.process.next(state, data)
+        except RoundAborted as error:
+            reports = self.simulation.rounds[earlier:]
+            if self.accountant is not None and not (reports or error.released_stages):
+                self.accountant.charge(-1)
+            tqdm.write(f"Round {number} aborted and was skipped: {error}", sys.stderr)
+            traffic = traffic_columns([*reports, *filter(None, [error.report])])
+            return state, {"contributors": 0, "aborted": 1, **traffic}
+        state, metrics = self._split(output)
+        reports = self.simulation.rounds[earlier:]
+        return state, {
+            **metric_columns(metrics),
+            "contributors": min((len(r.contributors) for r in reports), default=0),
+            "aborted": 0,
+            **traffic_columns(reports),
+        }
+
+    def _split(self, output: Any) -> tuple[Any, Any]:
+        """Tell the new state from the metrics, in each of TFF's templates."""
+        if isinstance(output, tff.templates.MeasuredProcessOutput):
+            return output.state, {
+                "aggregation": output.measurements,
+                "result": output.result,
+            }
+        if isinstance(self.process, tff.templates.IterativeProcess):
+            result_type = self.process.next.type_signature.result
+            if self.process.state_type.is_assignable_from(result_type):
+                return output, ()
+        state, *rest = output.values() if isinstance(output, dict) else output
+        return state, rest[0] if len(rest) == 1 else rest

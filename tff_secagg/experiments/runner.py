@@ -1,0 +1,267 @@
+"""The entry point for experiments."""
+
+# ruff: noqa: E402 - TFF is checked for before it is imported.
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tff_secagg.tff_support import require_tff
+
+require_tff()
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.errors import InputError
+from tff_secagg.experiments.accountant import Accountant
+from tff_secagg.experiments.checkpoints import Checkpoint, Row
+from tff_secagg.experiments.cohorts import cohort_source
+from tff_secagg.experiments.folder import RunFolder, columns_of, describe
+from tff_secagg.experiments.releases import release
+from tff_secagg.experiments.rounds import Rounds, weights_of
+from tff_secagg.experiments.state_arrays import (
+    from_arrays,
+    named_leaves,
+    to_arrays,
+)
+from tff_secagg.protocols.settings import whole_number
+from tff_secagg.runtime.simulation import (
+    Simulation,
+    current_simulation,
+    simulate,
+)
+
+_ON_THE_BAR = ("test_accuracy", "train_loss", "epsilon")
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class ExperimentResult:
+    """What ``run_experiment`` returns.
+
+    Attributes:
+        history: One row for each round.
+        state: The process's final state.
+        model: The final Keras model, if there was a way to build one.
+    """
+
+    history: pd.DataFrame
+    state: Any
+    model: Any
+
+    def __repr__(self) -> str:
+        return repr(self.history)
+
+    def _repr_html_(self) -> str:
+        return str(self.history.to_html(max_rows=10, index=False, notebook=True))
+
+
+def run_experiment(
+    process: Any,
+    clients: Any,
+    rounds: int,
+    *,
+    cohort_size: int | None = None,
+    seed: int = 0,
+    keras_model_fn: Callable[[], Any] | None = None,
+    evaluate: Callable[[Any], Any] | None = None,
+    evaluate_every: int = 1,
+    privacy: Any = None,
+    delta: float = 1e-5,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    checkpoint_every: int = 1,
+    settings: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
+    release_managers: Iterable[Any] = (),
+    progress: bool = True,
+) -> ExperimentResult:
+    """Run a process for some rounds, in the enclosing ``simulate`` or a default one.
+
+    A round that aborts is skipped, reported and marked in the history.
+
+    Args:
+        process: Anything with ``initialize()`` and ``next(state, data)``.
+        clients: A ``ClientData``, a sequence with each client's data, or a function
+            from the round's number (from 1) to that round's data.
+        rounds: The round to stop after.
+        cohort_size: How many clients to draw for each round; by default all.
+        seed: Fixes the cohorts, and the first weights given ``keras_model_fn``.
+        keras_model_fn: Builds the Keras model that the process trains. Training starts
+            from its weights, and it is returned and saved with the final ones.
+        evaluate: Maps a learning process's model weights, or another's state, to
+            metrics. They become columns that start with ``test_``.
+        evaluate_every: Evaluate after these many rounds, and after the last.
+        privacy: The process's private aggregator, or a list of them, to report ε for.
+        delta: The δ of that ε.
+        out: A folder for settings, metrics, checkpoints and the model.
+        resume: Continue the run in ``out``, or start it if there is none.
+        overwrite: Replace the run in ``out``.
+        checkpoint_every: Save the state after these many rounds, and after the last.
+        settings: Stored with the run, which then refuses to resume with other values.
+        notes: Stored with the run, and free to change.
+        release_managers: ``tff.program.ReleaseManager``s that get each row.
+        progress: Show a progress bar.
+    """
+    rounds = whole_number("rounds", rounds, 1)
+    seed = whole_number("seed", seed, 0, 2**32 - 1)
+    evaluate_every = whole_number("evaluate_every", evaluate_every, 1)
+    checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
+    if cohort_size is not None:
+        cohort_size = whole_number("cohort_size", cohort_size, 1)
+    managers = list(release_managers)
+    _check_parts(process, evaluate, managers)
+    if resume and out is None:
+        raise InputError("resume=True needs the run's folder as out.")
+    accountant = None if privacy is None else Accountant(privacy, delta)
+    cohort = cohort_source(clients, cohort_size, seed)
+    folder = None if out is None else RunFolder(out)
+
+    with contextlib.ExitStack() as stack:
+        simulation = stack.enter_context(current_simulation() or simulate())
+        if folder is not None:
+            stack.enter_context(folder.locked(resume=resume, overwrite=overwrite))
+        simulation.set_round(0)
+        state, model = _initial_state(process, keras_model_fn, seed)
+        history: list[Row] = []
+        if folder is not None:
+            known = _known_settings(process, state, clients, simulation, accountant)
+            known |= {"seed": seed, "cohort_size": cohort_size}
+            stored = {f"run/{name}": value for name, value in known.items()}
+            state, history = _open(
+                folder, state, rounds, {**(settings or {}), **stored}, notes, overwrite
+            )
+            if accountant is not None:
+                accountant.keep_in(folder)
+
+        steps = Rounds(process, cohort, simulation, evaluate, accountant)
+        bar = stack.enter_context(_progress_bar(len(history), rounds, progress))
+        for number in range(len(history) + 1, rounds + 1):
+            last = number == rounds
+            state, row = steps.run(
+                state, number, evaluating=last or number % evaluate_every == 0
+            )
+            history.append(row)
+            release(managers, row)
+            if folder is not None:
+                folder.add_metrics(history)
+                if last or number % checkpoint_every == 0:
+                    folder.save_checkpoint(Checkpoint(to_arrays(state), history))
+            if shown := {name: row[name] for name in _ON_THE_BAR if name in row}:
+                bar.set_postfix(shown, refresh=False)
+            bar.update()
+
+        if model is not None:
+            weights_of(process, state).assign_weights_to(model)
+        elif hasattr(process, "to_keras"):
+            model = process.to_keras(state)
+        if folder is not None and model is not None:
+            folder.save_model(model)
+    table = pd.DataFrame(history, columns=columns_of(history))
+    return ExperimentResult(table, state, model)
+
+
+def _check_parts(process: Any, evaluate: Any, managers: list[Any]) -> None:
+    if not (hasattr(process, "initialize") and hasattr(process, "next")):
+        raise InputError(
+            f"process needs initialize and next; a {type(process).__name__} has not."
+        )
+    if evaluate is not None and not callable(evaluate):
+        raise InputError("evaluate must be a function of the model's weights.")
+    if not all(isinstance(m, tff.program.ReleaseManager) for m in managers):
+        raise InputError("release_managers must be tff.program.ReleaseManagers.")
+
+
+def _initial_state(process: Any, keras_model_fn: Any, seed: int) -> tuple[Any, Any]:
+    state = process.initialize()
+    if keras_model_fn is None:
+        return state, None
+    if isinstance(keras_model_fn, tf.keras.Model) or not callable(keras_model_fn):
+        raise InputError("keras_model_fn must be a function that builds a new model.")
+    tf.keras.utils.set_random_seed(seed)
+    model = keras_model_fn()
+    if not isinstance(model, tf.keras.Model) or not hasattr(
+        process, "set_model_weights"
+    ):
+        raise InputError(
+            "keras_model_fn must return a Keras model, and goes with a LearningProcess."
+        )
+    weights = tff.learning.models.ModelWeights.from_model(model)
+    expected = weights_of(process, state)
+    if _shapes(weights) != _shapes(expected):
+        raise InputError(
+            f"keras_model_fn builds weights of shapes {_shapes(weights)}, but the "
+            f"process trains {_shapes(expected)}."
+        )
+    arrays = [variable.numpy() for variable in tf.nest.flatten(weights)]
+    start = tf.nest.pack_sequence_as(expected, arrays)
+    return process.set_model_weights(state, start), model
+
+
+def _shapes(nest: Any) -> list[tuple[int, ...]]:
+    return [tuple(np.shape(leaf)) for leaf in named_leaves(nest).values()]
+
+
+def _known_settings(
+    process: Any,
+    state: Any,
+    clients: Any,
+    simulation: Simulation,
+    accountant: Accountant | None,
+) -> dict[str, Any]:
+    """Return the settings that can be read off the arguments."""
+    population = getattr(clients, "client_ids", clients)
+    known = {
+        "protocol": describe(simulation.settings.protocol),
+        "dropout": describe(simulation.settings.dropout),
+        "min_clients": simulation.settings.min_clients,
+        "clients": None if callable(population) else len(population),
+        "privacy": accountant and accountant.settings,
+        "shapes": _shapes(weights_of(process, state)),
+    }
+    if hasattr(process, "get_hparams"):
+        hparams = named_leaves(process.get_hparams(state))
+        known |= {name: str(np.asarray(value)) for name, value in hparams.items()}
+    return known
+
+
+def _open(
+    folder: RunFolder,
+    state: Any,
+    rounds: int,
+    settings: Mapping[str, Any],
+    notes: Mapping[str, Any] | None,
+    overwrite: bool,
+) -> tuple[Any, list[Row]]:
+    """Ready the folder, and return the state and history to go on from."""
+    start = Checkpoint(to_arrays(state), [])
+    if overwrite:
+        folder.clear()
+    folder.check_settings(settings, whole=True)
+    if saved := folder.latest_checkpoint():
+        start, state = saved, from_arrays(saved.arrays, state)
+    if len(start.history) > rounds:
+        raise InputError(
+            f"{folder.path} has already run {len(start.history)} rounds, which is more "
+            f"than the {rounds} asked for."
+        )
+    if len(start.history) < rounds:
+        folder.discard_model()
+    folder.begin(settings, {**(notes or {}), "rounds": rounds}, start)
+    return state, start.history
+
+
+def _progress_bar(done: int, total: int, shown: bool) -> Any:
+    with warnings.catch_warnings():  # Without ipywidgets, a notebook gets a text bar.
+        warnings.simplefilter("ignore")
+        from tqdm.auto import tqdm
+    return tqdm(initial=done, total=total, unit="round", disable=not shown)

@@ -1,0 +1,192 @@
+"""Federated averaging (McMahan et al. 2017), with a server optimizer."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow_federated as tff
+
+from tff_secagg.aggregators.factories import secure_mean
+from tff_secagg.aggregators.metrics import secure_metrics
+from tff_secagg.aggregators.noisy_metrics import no_metrics
+from tff_secagg.errors import InputError
+from tff_secagg.processes.fed_avg_steps import FedAvgSteps
+from tff_secagg.processes.typed import federated, tensorflow
+
+
+class FedAvgState(NamedTuple):
+    """The server's state. ``round_number`` counts the rounds that have finished."""
+
+    global_model_weights: Any
+    round_number: Any
+    client_hparams: Any
+    optimizer: Any
+    distributor: Any
+    aggregator: Any
+
+
+def build_fed_avg(
+    model_fn: Callable[[], Any],
+    client_optimizer_fn: Any,
+    server_optimizer_fn: Any = None,
+    *,
+    client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    model_distributor: Any = None,
+    model_aggregator: Any = None,
+    metrics_aggregator: Any = None,
+    private: bool | None = None,
+    faulty_clients: bool = False,
+) -> Any:
+    """Build FedAvg as a ``tff.learning.templates.LearningProcess``.
+
+    By default everything that comes from a client goes through a secure sum. Arguments
+    that TFF's ``build_weighted_fed_avg`` also has carry the same names.
+
+    Args:
+        model_fn: Builds a new ``tff.learning.models.VariableModel`` on each call.
+        client_optimizer_fn: A ``tff.learning.optimizers.Optimizer``.
+        server_optimizer_fn: Another; by default SGD at rate 1, which is plain
+            averaging. Momentum gives FedAvgM and Adam gives FedAdam.
+        client_learning_rate_fn: Maps the number of finished rounds, an int32 tensor,
+            to the clients' learning rate.
+        model_distributor: A ``tff.learning.templates.DistributionProcess`` for the
+            model's weights; by default a plain broadcast.
+        model_aggregator: A ``tff.aggregators`` factory that averages; by default
+            ``secure_mean()``. A weighted one gets each client's number of examples.
+        metrics_aggregator: By default ``secure_metrics()``, or none when private.
+        private: Sum nothing that depends on clients' data outside a privacy budget.
+            By default true if the model's aggregator has a method ``epsilon``.
+        faulty_clients: Each client's data is a pair ``(dataset, factor)``, and it
+            multiplies its update by that factor: 1, or say NaN or 1e6.
+    """
+    if server_optimizer_fn is None:
+        server_optimizer_fn = tff.learning.optimizers.build_sgdm(1.0)
+    if model_aggregator is None:
+        model_aggregator = secure_mean()
+    if private is None:
+        private = hasattr(model_aggregator, "epsilon")
+    if metrics_aggregator is None:
+        metrics_aggregator = no_metrics() if private else secure_metrics()
+    if private and not hasattr(metrics_aggregator, "epsilon"):
+        raise InputError(
+            "These training metrics would be outside the privacy budget. Use "
+            "private_metrics(), or pass private=False to release them all the same."
+        )
+
+    steps = FedAvgSteps(
+        model_fn, client_optimizer_fn, server_optimizer_fn, client_learning_rate_fn
+    )
+    train = steps.client_training(private, faulty_clients)
+    distributor = _distributor(model_distributor, steps.weights_type)
+    aggregator = _aggregator(model_aggregator, train.type_signature.result.update)
+
+    @federated()
+    def initialize() -> Any:
+        return tff.federated_zip(
+            FedAvgState(
+                tff.federated_eval(tensorflow()(steps.initial_weights), tff.SERVER),
+                tff.federated_value(np.int32(0), tff.SERVER),
+                tff.federated_eval(tensorflow()(steps.initial_hparams), tff.SERVER),
+                tff.federated_eval(tensorflow()(steps.initial_optimizer), tff.SERVER),
+                distributor.initialize(),
+                aggregator.initialize(),
+            )
+        )
+
+    state_type = initialize.type_signature.result
+    data_type = tff.FederatedType(train.type_signature.parameter[0], tff.CLIENTS)
+
+    @federated(state_type, data_type)
+    def next_round(state: Any, client_data: Any) -> Any:
+        sent = distributor.next(state.distributor, state.global_model_weights)
+        hparams = tff.federated_map(
+            tensorflow()(steps.schedule), (state.client_hparams, state.round_number)
+        )
+        plan = tff.federated_broadcast(hparams)
+        local = tff.federated_map(train, (client_data, sent.result, plan))
+
+        weight = [local.weight] if aggregator.is_weighted else []
+        mean = aggregator.next(state.aggregator, local.update, *weight)
+        effective_clients = tff.federated_secure_sum(local.effective, 1)
+        metrics = metrics_aggregator(steps.metric_finalizers)(local.metrics)
+
+        weights, optimizer, round_number = tff.federated_map(
+            tensorflow()(steps.apply_update),
+            (
+                state.global_model_weights,
+                state.optimizer,
+                state.round_number,
+                mean.result,
+            ),
+        )
+        new_state = FedAvgState(
+            weights, round_number, hparams, optimizer, sent.state, mean.state
+        )
+        measurements = OrderedDict(
+            broadcast=sent.measurements,
+            aggregation=mean.measurements,
+            training=metrics,
+            round_number=round_number,
+            effective_clients=effective_clients,
+        )
+        return tff.learning.templates.LearningProcessOutput(
+            tff.federated_zip(new_state), tff.federated_zip(measurements)
+        )
+
+    return _learning_process(initialize, next_round, server_optimizer_fn)
+
+
+def _learning_process(initialize: Any, next_round: Any, server_optimizer: Any) -> Any:
+    state_type = initialize.type_signature.result.member
+
+    @tensorflow(state_type)
+    def get_weights(state: FedAvgState) -> Any:
+        return state.global_model_weights
+
+    @tensorflow(state_type, state_type.global_model_weights)
+    def set_weights(state: FedAvgState, weights: Any) -> FedAvgState:
+        return state._replace(global_model_weights=weights)
+
+    @tensorflow(state_type)
+    def get_hparams(state: FedAvgState) -> Any:
+        server = server_optimizer.get_hparams(state.optimizer)
+        return OrderedDict(client=state.client_hparams, server=server)
+
+    @tensorflow(state_type, get_hparams.type_signature.result)
+    def set_hparams(state: FedAvgState, hparams: Any) -> FedAvgState:
+        optimizer = server_optimizer.set_hparams(state.optimizer, hparams["server"])
+        return state._replace(client_hparams=hparams["client"], optimizer=optimizer)
+
+    return tff.learning.templates.LearningProcess(
+        initialize,
+        next_round,
+        get_weights,
+        set_weights,
+        get_hparams_fn=get_hparams,
+        set_hparams_fn=set_hparams,
+    )
+
+
+def _distributor(process: Any, weights_type: Any) -> Any:
+    if process is None:
+        return tff.learning.templates.build_broadcast_process(weights_type)
+    if not isinstance(process, tff.templates.MeasuredProcess):
+        raise InputError(
+            "model_distributor must be a tff.learning.templates.DistributionProcess, "
+            f"not a {type(process).__name__}."
+        )
+    return process
+
+
+def _aggregator(factory: Any, update_type: Any) -> Any:
+    if isinstance(factory, tff.aggregators.WeightedAggregationFactory):
+        return factory.create(update_type, tff.TensorType(np.float32))
+    if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
+        return factory.create(update_type)
+    raise InputError(
+        "model_aggregator must be a tff.aggregators factory such as secure_mean(), "
+        f"not a {type(factory).__name__}."
+    )

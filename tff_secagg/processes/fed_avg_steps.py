@@ -1,0 +1,139 @@
+"""The tensor maths of each step of FedAvg."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.errors import InputError
+from tff_secagg.processes.local import LocalModel, ModelWeights
+from tff_secagg.processes.typed import tensorflow
+
+_LEARNING_RATE = tff.learning.optimizers.LEARNING_RATE_KEY
+
+
+class FedAvgSteps:
+    """The steps for one model and its optimizers.
+
+    An update is a flat list: the changes to the trainable variables, then those to
+    statistics such as BatchNorm's. They travel together so that one clipping norm, and
+    one privacy budget, covers everything that a client sends.
+    """
+
+    def __init__(
+        self,
+        model_fn: Callable[[], Any],
+        client_optimizer: Any,
+        server_optimizer: Any,
+        learning_rate_fn: Callable[[Any], Any] | None,
+    ) -> None:
+        for side, optimizer in (
+            ("client", client_optimizer),
+            ("server", server_optimizer),
+        ):
+            if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
+                raise InputError(
+                    f"{side}_optimizer_fn must come from tff.learning.optimizers, such "
+                    f"as build_sgdm(0.1), not be a {type(optimizer).__name__}."
+                )
+        self._model_fn = model_fn
+        self._client_optimizer = client_optimizer
+        self._server_optimizer = server_optimizer
+        self._learning_rate_fn = learning_rate_fn
+        with tf.Graph().as_default():
+            sample = LocalModel(model_fn)
+            self.metric_finalizers = sample.model.metric_finalizers()
+            has_learning_rate = _LEARNING_RATE in self.initial_hparams()
+        if learning_rate_fn is not None and not (
+            callable(learning_rate_fn) and has_learning_rate
+        ):
+            raise InputError(
+                "client_learning_rate_fn must be a function of the round number, and "
+                "the client optimizer must have a learning rate among its hparams."
+            )
+        self.weights_type = tff.learning.models.weights_type_from_model(sample.model)
+        self._dataset_type = sample.data_type
+        self._statistics = sample.statistics_positions()
+        self._trainable_specs = [
+            tf.TensorSpec(variable.shape, variable.dtype)
+            for variable in tf.nest.flatten(sample.weights.trainable)
+        ]
+
+    def initial_weights(self) -> Any:
+        return LocalModel(self._model_fn).weights
+
+    def initial_hparams(self) -> Any:
+        state = self._client_optimizer.initialize(tf.TensorSpec([], tf.float32))
+        return self._client_optimizer.get_hparams(state)
+
+    def initial_optimizer(self) -> Any:
+        return self._server_optimizer.initialize(self._trainable_specs)
+
+    def schedule(self, hparams: Any, round_number: Any) -> Any:
+        """Return the client optimizer's settings for the coming round."""
+        if self._learning_rate_fn is None:
+            return hparams
+        rate = self._learning_rate_fn(round_number)
+        rate = tf.cast(rate, hparams[_LEARNING_RATE].dtype)
+        return OrderedDict(hparams, **{_LEARNING_RATE: rate})
+
+    def client_training(self, private: bool, faulty: bool) -> Any:
+        """Return the computation that a client runs."""
+        data_type = (self._dataset_type, np.float32) if faulty else self._dataset_type
+        hparams_type = tensorflow()(self.initial_hparams).type_signature.result
+
+        @tensorflow(data_type, self.weights_type, hparams_type)
+        def train(data: Any, weights: Any, hparams: Any) -> Any:
+            dataset = data[0] if faulty else data
+            result = LocalModel(self._model_fn).train(
+                weights, dataset, self._client_optimizer, hparams
+            )
+            others = tf.nest.flatten(result.update.non_trainable)
+            update = tf.nest.flatten(result.update.trainable)
+            update += [others[position] for position in self._statistics]
+            if faulty:
+                update = [_scale(change, data[1]) for change in update]
+            # Under privacy, even whether a client had usable data must stay hidden.
+            effective = private or (result.examples > 0) & _all_finite(update)
+            return OrderedDict(
+                update=update,
+                weight=tf.cast(result.examples, tf.float32),
+                effective=tf.cast(effective, tf.int32),
+                metrics=result.metrics,
+            )
+
+        return train
+
+    def apply_update(
+        self, weights: Any, optimizer_state: Any, round_number: Any, update: Any
+    ) -> Any:
+        """Step the server optimizer, and move the statistics by their mean change."""
+        trainable = tf.nest.flatten(weights.trainable)
+        gradients, changes = update[: len(trainable)], update[len(trainable) :]
+        optimizer_state, trainable = self._server_optimizer.next(
+            optimizer_state, trainable, list(gradients)
+        )
+        others = tf.nest.flatten(weights.non_trainable)
+        for position, change in zip(self._statistics, changes, strict=True):
+            others[position] -= change
+        weights = ModelWeights(
+            tf.nest.pack_sequence_as(weights.trainable, trainable),
+            tf.nest.pack_sequence_as(weights.non_trainable, others),
+        )
+        return weights, optimizer_state, round_number + 1
+
+
+def _scale(change: Any, factor: Any) -> Any:
+    if not change.dtype.is_floating:
+        return change
+    return change * tf.cast(factor, change.dtype)
+
+
+def _all_finite(update: list[Any]) -> Any:
+    floats = [change for change in update if change.dtype.is_floating]
+    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in floats])

@@ -1,0 +1,115 @@
+"""What one client does with a model: plain TensorFlow, with nothing federated."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.errors import InputError
+
+ModelWeights = tff.learning.models.ModelWeights
+
+
+class LocalResult(NamedTuple):
+    """A client's work. ``update`` is the received weights minus the trained ones."""
+
+    update: Any
+    examples: Any
+    metrics: Any
+
+
+class LocalModel:
+    """A fresh copy of the user's model, in the graph that is being traced."""
+
+    def __init__(self, model_fn: Callable[[], Any]) -> None:
+        if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
+            raise InputError(
+                "model_fn must be a function that builds a new model on each call, "
+                f"not a {type(model_fn).__name__}."
+            )
+        with warnings.catch_warnings():
+            # TFF warns that it will not train these variables. Our FedAvg does.
+            warnings.filterwarnings("ignore", "Batch Normalization contains")
+            self.model = model_fn()
+        if not isinstance(self.model, tff.learning.models.VariableModel):
+            raise InputError(
+                f"model_fn returned a {type(self.model).__name__}. Wrap a Keras model "
+                "with tff.learning.models.from_keras_model."
+            )
+        self.weights = ModelWeights.from_model(self.model)
+
+    @property
+    def data_type(self) -> Any:
+        """The TFF type of a client's dataset."""
+        return tff.SequenceType(tff.types.tensorflow_to_type(self.model.input_spec))
+
+    def statistics_positions(self) -> list[int]:
+        """Positions of the non-trainable variables that training may change.
+
+        Keras lists a frozen layer's weights as non-trainable too, but leaves their own
+        flag set. They never change, so they need no bytes and must get no noise.
+        """
+        return [
+            position
+            for position, variable in enumerate(
+                tf.nest.flatten(self.weights.non_trainable)
+            )
+            if not variable.trainable
+            and (variable.dtype.is_floating or variable.dtype.is_integer)
+        ]
+
+    def train(
+        self, start: Any, dataset: Any, optimizer: Any, hparams: Any
+    ) -> LocalResult:
+        """Make one pass over ``dataset`` from the weights ``start``."""
+        variables = tuple(tf.nest.flatten(self.weights.trainable))
+
+        def loop(start: Any, dataset: Any, hparams: Any) -> Any:
+            self._assign(start)
+            specs = tuple(tf.TensorSpec(v.shape, v.dtype) for v in variables)
+            state = optimizer.set_hparams(optimizer.initialize(specs), hparams)
+            examples = tf.zeros([], tf.int64)
+            for batch in iter(dataset):
+                with tf.GradientTape() as tape:
+                    output = self.model.forward_pass(batch, training=True)
+                gradients = tape.gradient(output.loss, variables)
+                state, stepped = optimizer.next(state, variables, gradients)
+                tf.nest.map_structure(lambda v, w: v.assign(w), variables, stepped)
+                examples += _count_examples(output)
+            return LocalResult(
+                tf.nest.map_structure(_difference, start, self.weights),
+                examples,
+                self.model.report_local_unfinalized_metrics(),
+            )
+
+        result: LocalResult = tf.function(loop)(start, dataset, hparams)
+        return result
+
+    def evaluate(self, weights: Any, dataset: Any) -> Any:
+        """Return the unfinalized metrics of ``weights`` on ``dataset``."""
+
+        def loop(weights: Any, dataset: Any) -> Any:
+            self._assign(weights)
+            for batch in iter(dataset):
+                self.model.forward_pass(batch, training=False)
+            return self.model.report_local_unfinalized_metrics()
+
+        return tf.function(loop)(weights, dataset)
+
+    def _assign(self, weights: Any) -> None:
+        tf.nest.map_structure(lambda v, w: v.assign(w), self.weights, weights)
+
+
+def _count_examples(output: Any) -> Any:
+    if output.num_examples is None:
+        return tf.shape(tf.nest.flatten(output.predictions)[0], tf.int64)[0]
+    return tf.cast(output.num_examples, tf.int64)
+
+
+def _difference(before: Any, after: Any) -> Any:
+    numeric = after.dtype.is_floating or after.dtype.is_integer
+    return before - after if numeric else before
