@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import decimal
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 from tff_secagg.errors import InputError
@@ -71,7 +72,7 @@ def add_parser(subparsers: Any) -> None:
 
 def _count(text: str) -> int:
     try:
-        number = decimal.Decimal(text.replace(",", "_"))
+        number = decimal.Decimal(re.sub(r",(?=\d{3}\b)", "", text))
         if 1 <= number <= 10**15 and number == int(number):
             return int(number)
     except decimal.InvalidOperation:

@@ -4,6 +4,9 @@ The values are cut into planes rather than shifted together one by one: first th
 low bytes, in little-endian planes of 8, 4, 2 or 1 bytes a value, then one plane for
 each of the fewer than 8 bits that remain. When n is a multiple of 64 those last bits
 go in planes of 4, 2 and 1 instead, which NumPy can fold eight values at a time.
+
+Widths that nearly fill a lane, such as 28 of 32 bits, have a faster way: the last
+values are dealt out into the spare high bits of all the others.
 """
 
 from __future__ import annotations
@@ -32,6 +35,12 @@ def _byte_planes(width: int) -> tuple[tuple[int, np.dtype[Any]], ...]:
 
 def pack(values: Array, width: int) -> list[Array]:
     """Returns buffers that, joined, hold the low ``width`` bits of each value."""
+    if (shifts := _deal(values, width)) is not None:
+        rows = values.reshape(len(shifts) + 1, -1)
+        hosts = rows[-1] >> shifts
+        hosts <<= values.dtype.type(width)
+        hosts |= rows[:-1] & values.dtype.type((1 << width) - 1)
+        return [hosts]
     parts = [_plane(values, offset, dtype) for offset, dtype in _byte_planes(width)]
     if width % 8:
         parts += _pack_bits(_plane(values, width // 8, _BITS.dtype), width % 8)
@@ -40,6 +49,14 @@ def pack(values: Array, width: int) -> list[Array]:
 
 def unpack(data: memoryview, width: int, out: Array) -> None:
     """Fills ``out`` from ``data``, which must be just long enough."""
+    if (shifts := _deal(out, width)) is not None:
+        rows = out.reshape(len(shifts) + 1, -1)
+        hosts = np.frombuffer(data, out.dtype).reshape(len(shifts), -1)
+        np.right_shift(hosts, out.dtype.type(width), out=rows[:-1])
+        rows[:-1] <<= shifts
+        np.bitwise_or.reduce(rows[:-1], out=rows[-1])
+        np.bitwise_and(hosts, out.dtype.type((1 << width) - 1), out=rows[:-1])
+        return
     count, whole = len(out), width // 8
     for offset, dtype in _byte_planes(width):
         _set_plane(out, offset, np.frombuffer(data, dtype, count, offset * count))
@@ -47,6 +64,14 @@ def unpack(data: memoryview, width: int, out: Array) -> None:
         _set_plane(out, whole, _unpack_bits(data[whole * count :], width % 8, count))
     elif not width:
         out.fill(0)
+
+
+def _deal(values: Array, width: int) -> Array | None:
+    """If values can be dealt out, the lowest bit that each row of hosts takes."""
+    spare = 8 * values.itemsize - width
+    if len(values) % 64 or not len(values) or not 0 < spare < width or width % spare:
+        return None
+    return np.arange(0, width, spare, dtype=values.dtype)[:, None]
 
 
 def _plane(values: Array, offset: int, dtype: np.dtype[Any]) -> Array:
@@ -57,7 +82,7 @@ def _plane(values: Array, offset: int, dtype: np.dtype[Any]) -> Array:
 
 def _set_plane(out: Array, offset: int, plane: Array) -> None:
     """The lowest plane goes first: it is widened, which clears the bytes above it."""
-    if offset:
+    if offset and len(out):
         out = np.ndarray(len(out), plane.dtype, out, offset, (out.itemsize,))
     out[:] = plane
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from typing import Any
 
@@ -9,7 +10,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 SEED_BYTES = 32
-_ZEROS = memoryview(bytes(1 << 18))
+# Never written, so all its pages are one page of zeros, which stays in the cache.
+_ZEROS = memoryview(mmap.mmap(-1, 1 << 20, access=mmap.ACCESS_COPY))
 
 
 def new_seed() -> bytes:

@@ -83,8 +83,13 @@ class Channel:
                 )
             if depth == len(self.hooks):
                 arrivals.append(message)
-            else:
-                self.hooks[depth](message, functools.partial(forward, depth + 1))
+                return
+            result = self.hooks[depth](message, functools.partial(forward, depth + 1))
+            if isinstance(result, Message) and not arrivals:
+                raise InputError(
+                    "A hook returned a message, which would be lost. To pass it on, "
+                    "call forward(message)."
+                )
 
         with _HOOK_LOCK:
             forward(0, message)

@@ -57,6 +57,14 @@ class Dropout:
             clients=_checked_names("clients", self.clients),
             servers=_checked_names("servers", self.servers),
         )
+        only_random = (self.rate or self.server_rate) and not (
+            self.clients or self.servers
+        )
+        if only_random and (self.phase != UPLOAD or self.stage):
+            raise InputError(
+                "phase and stage apply only to named clients and servers. At a rate, "
+                "parties vanish at random phases of the first stage."
+            )
 
     def tolerance(self, clients: int) -> float:
         """The ``dropout`` for which to size ``Pairwise`` on a cohort of this size.

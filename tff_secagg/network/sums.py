@@ -40,7 +40,11 @@ def secure_sum(
     array([ 9, 12])
     """
     indexable = isinstance(vectors, Sized) and hasattr(vectors, "__getitem__")
-    if not indexable or isinstance(vectors, Mapping):
+    if (
+        not indexable
+        or isinstance(vectors, Mapping)
+        or getattr(vectors, "ndim", 1) == 0
+    ):
         raise InputError(
             "vectors must be a sequence with one array for each client, not "
             f"{type(vectors).__name__}."

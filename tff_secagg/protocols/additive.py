@@ -58,7 +58,7 @@ class _Client(Client):
             seed = new_seed()
             vector -= _share(self.round, seed, self.name, helper)
             messages.append(self.message(helper, UPLOAD, seed))
-        return [*messages, self.message(leader, UPLOAD, *vector.pack())]
+        return [*messages, self.message(leader, UPLOAD, vector)]
 
 
 class _Helper(ShareHolder):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import hashlib
+import io
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -102,6 +103,7 @@ class Round:
         self._phases = {phase: code for code, phase in enumerate(protocol.phases)}
         facts = (wire.VERSION, stage, protocol, segments, self.layout.moduli, clients)
         self._context = hashlib.sha256(os.urandom(32) + repr(facts).encode()).digest()
+        self._session = self._context[: wire.SESSION_BYTES]
 
     def context(self, purpose: str, *parties: str) -> bytes:
         """Bytes that bind the version, session, stage, layout, purpose and parties."""
@@ -114,7 +116,7 @@ class Round:
     def header(self, sender: str, recipient: str, phase: str, length: int) -> bytes:
         route = wire.address(sender), wire.address(recipient)
         return wire.HEADER.pack(
-            wire.VERSION, self._phases[phase], self._context[:16], *route, length
+            wire.VERSION, self._phases[phase], self._session, *route, length
         )
 
     def check_header(self, message: Message, recipient: str) -> None:
@@ -126,7 +128,7 @@ class Round:
         )
         if version != wire.VERSION:
             raise ValueError(f"it has format version {version}, not {wire.VERSION}")
-        if session != self._context[:16]:
+        if session != self._session:
             raise ValueError("it belongs to another session")
         if phase != self._phases.get(message.phase):
             raise ValueError("it belongs to another phase")
@@ -162,10 +164,18 @@ class Party:
         self._heard: set[tuple[str, str]] = set()
 
     def message(self, recipient: str, phase: str, *body: Any) -> Message:
-        """Encodes a message whose body is the given bytes or buffers, joined."""
-        length = sum([memoryview(part).nbytes for part in body])
-        header = self.round.header(self.name, recipient, phase, length)
-        return Message(self.name, recipient, phase, b"".join((header, *body)))
+        """Encodes a message whose body is these bytes, arrays and vectors, joined."""
+        packed = self.round.layout.packed_size
+        length = sum(
+            [packed if isinstance(p, Vector) else memoryview(p).nbytes for p in body]
+        )
+        # Filled in place and handed over without a copy, as a vector can be huge.
+        payload = io.BytesIO(bytes(wire.HEADER.size + length))
+        payload.write(self.round.header(self.name, recipient, phase, length))
+        for part in body:
+            buffers: Iterable[Any] = part.pack() if isinstance(part, Vector) else [part]
+            payload.writelines(buffers)
+        return Message(self.name, recipient, phase, payload.getvalue())
 
     def receive(self, message: Message) -> Iterable[Message]:
         """Acts on a message and returns any replies; ValueError refuses it."""

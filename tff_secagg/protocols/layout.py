@@ -60,7 +60,7 @@ _Reader = Callable[[Block, Array], None]
 
 
 class Vector:
-    """An element of a layout's ring. Vectors add, subtract and pack."""
+    """An element of a layout's ring. Vectors add and subtract."""
 
     def __init__(
         self, layout: Layout, terms: tuple[tuple[bool, Callable[[], _Reader]], ...]
@@ -88,11 +88,10 @@ class Vector:
                     (ring.add if added else ring.subtract)(values, term)
             yield block, values
 
-    def pack(self) -> list[Array]:
-        """Returns buffers that together make ``layout.packed_size`` bytes."""
-        return [
-            part for block, values in self.blocks() for part in block.ring.pack(values)
-        ]
+    def pack(self) -> Iterator[Array]:
+        """Yields buffers that together make ``layout.packed_size`` bytes."""
+        for block, values in self.blocks():
+            yield from block.ring.pack(values)
 
 
 class Layout:

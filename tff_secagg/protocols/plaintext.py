@@ -30,4 +30,4 @@ class Plaintext(Protocol):
 
 class _Client(Client):
     def upload(self, vector: Vector) -> list[Message]:
-        return [self.message(self.round.servers[0], UPLOAD, *vector.pack())]
+        return [self.message(self.round.servers[0], UPLOAD, vector)]

@@ -20,4 +20,4 @@ class ShareHolder(Server):
             raise ValueError("it asks for a sum over another set of clients")
         if len(self.contributors) < round.min_clients:
             raise ValueError("it asks for a sum over fewer than min_clients")
-        return [self.message(message.sender, RELEASE, *self.sum.pack())]
+        return [self.message(message.sender, RELEASE, self.sum)]

@@ -1,6 +1,6 @@
-"""The wire format: a 34-byte header, then a body.
+"""The wire format: a 32-byte header, then a body.
 
-The header holds the format's version (1 byte), the phase (1), the session (16), the
+The header holds the format's version (1 byte), the phase (1), the session (14), the
 sender (4), the recipient (4) and the body's length (8). That length is only compared:
 nothing is allocated by it.
 """
@@ -17,7 +17,10 @@ import numpy as np
 from tff_secagg.errors import SecAggError
 
 VERSION = 1
-HEADER = struct.Struct("<BB16sIIQ")
+SESSION_BYTES = 14
+HEADER = struct.Struct(
+    f"<BB{SESSION_BYTES}sIIQ"
+)  # A multiple of 8 keeps bodies aligned.
 UPLOAD = "upload"
 COLLECTOR = "collector"
 _FIRST_SERVER = 2**31

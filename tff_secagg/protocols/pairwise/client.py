@@ -146,7 +146,7 @@ class PairwiseClient(Client):
             mask = round.layout.expand(seed)
             vector = vector + mask if me < peer else vector - mask
         self._pair_seeds = {}
-        return [self.message(round.protocol.coordinator, UPLOAD, *vector.pack())]
+        return [self.message(round.protocol.coordinator, UPLOAD, vector)]
 
     def _unmask(self, body: memoryview) -> list[bytes] | None:
         """Gives up one of each neighbour's two secrets, never both."""

@@ -1,0 +1,137 @@
+import dataclasses
+import math
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import numpy as np
+import pytest
+
+import tff_secagg as sa
+from tff_secagg.network import Session
+from tff_secagg.protocols import Segment
+
+each_protocol = pytest.mark.parametrize(
+    "protocol", [sa.Plaintext(), sa.Additive(), sa.Threshold(), sa.Pairwise()], ids=repr
+)
+SEGMENTS = [Segment("weights", (2, 50), 2**32 - 1), Segment("count", (), 1)]
+
+
+def start(protocol=None, clients=range(6), segments=SEGMENTS, **options):
+    return Session(
+        protocol or sa.Additive(), segments, clients, min_clients=3, **options
+    )
+
+
+def upload(batch, clients):
+    for client in clients:
+        batch.upload(client, [np.full((2, 50), client), np.array(1)])
+    return batch.finish()
+
+
+def shipped(value):
+    return pickle.loads(cloudpickle.dumps(value))
+
+
+@each_protocol
+def test_set_up_and_batches_can_run_elsewhere_and_twice(protocol):
+    def spread(function, items):
+        for item in items:
+            shipped(function)(shipped(item))
+        return [shipped(shipped(function)(shipped(item))) for item in items]
+
+    clients = range(1, 40, 2)
+    session = start(protocol, clients, spread=spread, hooks=[lambda m, to: to(m)])
+    for part in clients[:7], clients[7:], ():
+        session.merge(shipped(upload(shipped(session.batch(part)), part)))
+    weights, count = session.release()
+    assert (weights == 400).all()
+    assert count == 20
+    assert shipped(session.report()).contributors == tuple(clients)
+
+
+@each_protocol
+def test_batches_run_in_threads_and_hooks_one_at_a_time(protocol):
+    inside, most = [], []
+
+    def hook(message, forward):
+        inside.append(message)
+        time.sleep(0.0002)
+        most.append(len(inside))
+        inside.pop()
+        forward(message)
+
+    session = start(protocol, range(8), hooks=[hook])
+    parts = [range(first, 8, 4) for first in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        for partial in pool.map(upload, [session.batch(p) for p in parts], parts):
+            session.merge(partial)
+    assert (session.release()[0] == 28).all()
+    assert max(most) == 1
+
+
+def test_a_lost_batch_can_be_run_again_under_fresh_masks():
+    session = start(transcript=True)
+    batch = session.batch(range(6))
+    lost, again = (upload(shipped(batch), range(6)) for _ in range(2))
+    assert not {m.payload for m in lost.record.messages} & {
+        m.payload for m in again.record.messages
+    }
+    session.merge(again)
+    with pytest.raises(sa.SecAggError, match="Client 0 would be counted twice"):
+        session.merge(lost)
+    assert session.release()[1] == 6
+    assert not sa.Pairwise().reusable_batches
+
+
+def test_misuse_is_refused():
+    session = start()
+    with pytest.raises(sa.SecAggError, match="only invited"):
+        session.batch([6])
+    with pytest.raises(sa.SecAggError, match="no upload left"):
+        upload(session.batch([0, 1]), [0, 0])
+    with pytest.raises(sa.SecAggError, match="another session"):
+        session.merge(upload(start().batch([0]), [0]))
+    session.merge(upload(session.batch(range(5)), range(4)))
+    assert session.release()[1] == 4
+    with pytest.raises(sa.SecAggError, match="after the release"):
+        session.merge(upload(session.batch([5]), [5]))
+    with pytest.raises(sa.SecAggError, match="only once"):
+        session.release()
+
+
+def test_a_wrong_shape_names_the_client_the_tensor_and_both_shapes():
+    with pytest.raises(
+        sa.InputError, match=r"Client 4 .*'weights'.*\(50,\).*\(2, 50\)"
+    ):
+        start().batch([4]).upload(4, [np.zeros(50, int), np.array(1)])
+
+
+def test_each_segment_costs_only_its_own_width():
+    flags = [Segment(f"flag {i}", (), max_input=1) for i in range(8)]
+    layout = sa.Additive().layout([*SEGMENTS, *flags], clients=6)
+    assert layout.packed_size == math.ceil(100 * 35 / 8) + math.ceil(9 * 3 / 8)
+
+
+@each_protocol
+def test_a_stage_without_secure_sums_carries_only_plain_messages(protocol):
+    session = start(protocol, range(4), [], dropout=sa.Dropout(clients=[3]))
+    batch, model = session.batch(range(4)), bytes(100)
+    for client in range(4):
+        assert batch.download(client, "broadcast", model) is model
+        assert batch.send_plain(client, "plain", b"abc") == b"abc"
+        assert batch.upload(client, []) == (client != 3)
+    session.merge(batch.finish())
+    assert session.release() == []
+    assert session.report().traffic.by_phase == {"broadcast": 400, "plain": 12}
+
+
+def test_hooks_can_drop_or_alter_plain_messages():
+    def hook(message, forward):
+        if message.recipient != "client 0":
+            forward(dataclasses.replace(message, payload=message.payload.upper()))
+
+    batch = start(hooks=[hook]).batch([0, 1])
+    assert batch.download(0, "broadcast", b"model") is None
+    assert batch.download(1, "broadcast", b"model") == b"MODEL"

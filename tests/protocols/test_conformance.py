@@ -1,0 +1,69 @@
+import dataclasses
+
+import pytest
+
+import tff_secagg as sa
+from tff_secagg.protocols import Client, Protocol, Server
+
+
+@pytest.mark.parametrize(
+    "protocol",
+    [
+        sa.Plaintext(),
+        sa.Additive(),
+        sa.Additive(servers=4),
+        sa.Threshold(),
+        sa.Threshold(2, 2),
+        sa.Pairwise(),
+        sa.Pairwise(neighbours=4, threshold=3),
+        sa.Pairwise(lying_server=True),
+    ],
+    ids=repr,
+)
+def test_built_in_protocols_conform(protocol):
+    sa.check_protocol(protocol, secret=protocol != sa.Plaintext())
+
+
+@dataclasses.dataclass(frozen=True)
+class Faulty(Protocol):
+    """Adds a mask that is fixed by the client's name, and may forget to remove it."""
+
+    unmasks: bool
+
+    def client(self, round, name):
+        return FixedMaskClient(round, name)
+
+    def server(self, round, name):
+        return (FixedMaskServer if self.unmasks else Server)(round, name)
+
+
+def fixed_mask(round, name):
+    return round.layout.expand(name.encode().ljust(32))
+
+
+class FixedMaskClient(Client):
+    def upload(self, vector):
+        masked = vector + fixed_mask(self.round, self.name)
+        return [self.message("server 0", "upload", masked)]
+
+
+class FixedMaskServer(Server):
+    def total(self):
+        total = self.sum
+        for client in self.contributors:
+            total -= fixed_mask(self.round, f"client {client}")
+        return total
+
+
+@pytest.mark.parametrize(
+    ("protocol", "complaint"),
+    [
+        (sa.Plaintext(), "secrecy: what server 0 sees is not uniform"),
+        (Faulty(unmasks=True), "secrecy: server 0 saw the same vector twice"),
+        (Faulty(unmasks=False), "sums: .* is not the sum over the contributors"),
+        (sa.Pairwise(threshold=8), "client dropouts"),
+    ],
+)
+def test_the_suite_catches_faulty_protocols(protocol, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        sa.check_protocol(protocol)
