@@ -60,6 +60,9 @@ def check(upper: Any, lower: Any) -> None:
         for leaf in tf.nest.flatten(upper):
             if not isinstance(leaf, np.ndarray):
                 check(leaf, None if lower is None else -_LARGEST_FLOAT)
+        for leaf in [] if lower is None else tf.nest.flatten(lower):
+            if not isinstance(leaf, np.ndarray):
+                check(_LARGEST_FLOAT, leaf)
         return
     if lower is not None:
         lower = settings.within("lower", lower, -_LARGEST_FLOAT, _LARGEST_FLOAT)

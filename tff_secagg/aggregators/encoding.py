@@ -41,7 +41,7 @@ def float_maxima(bits: int) -> list[int]:
     """Return the largest value of each integer that `FloatCode` makes of a float."""
     if bits <= LANE_BITS:
         return [2**bits - 1]
-    return [2**LANE_BITS - 1, 2 ** (bits - _HIGH_BITS + _BLUR_BITS)]
+    return [2**LANE_BITS - 1, 2 ** (bits - _HIGH_BITS + _BLUR_BITS) - 1]
 
 
 class FloatCode:
@@ -70,7 +70,7 @@ class FloatCode:
         base = 2**self._low_bits
         high = tf.math.rint(steps / base)
         low = tf.cast(steps - high * base, tf.int64) + base // 2
-        blur = noise.integers(low, 2**_BLUR_BITS)
+        blur = noise.integers(low, 2**_BLUR_BITS - 1)
         return [
             tf.cast(high, tf.int64) + (self._offset + 2**_BLUR_BITS) - blur,
             low + blur * base,

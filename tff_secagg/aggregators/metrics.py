@@ -149,7 +149,7 @@ class _MetricsSum:
             nonfinite, *usable = tf.unstack(counts)
             # If no client's metric was finite, a total of zero would look like data.
             marked = [
-                tf.where((nonfinite > 0) & (count == 0), _nan(tensor), tensor)
+                tf.where((nonfinite > 0) & (count < 1), _nan(tensor), tensor)
                 if tensor.dtype.is_floating
                 else tensor
                 for metric, count in zip(totals, usable, strict=True)

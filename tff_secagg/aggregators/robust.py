@@ -101,10 +101,10 @@ class Screen:
         if self.clips:
             radius = tensors.double(threshold)
             scale *= tf.where(norm > radius, radius / norm * _SHRINK, tensors.double(1))
-            zeroed |= (scale == 0) & (terms.scale > 0)  # Too large even for float64.
+            zeroed |= (scale <= 0) & (terms.scale > 0)  # Too large even for float64.
             flags["clipped_count"] = ~zeroed & (rounded > threshold)
         if self.zeroing_norm is not None or not spec.finite:
-            flags["zeroed_count"] = zeroed & (finite | (terms.weight != 0))
+            flags["zeroed_count"] = zeroed & (finite | tf.not_equal(terms.weight, 0))
         return OrderedDict(
             terms=parts.make_terms(
                 tf.where(zeroed, tensors.double(0), scale),
