@@ -172,6 +172,7 @@ class Tracker:
     def _moved(self, estimate: Tensor, lead: Tensor, voters: Tensor = None) -> Tensor:
         """Move the estimate, given by how many the votes for "below" lead."""
         below = 0.5 + lead / (2 * tensors.double(self.expected_clients or voters))
+        below = tf.clip_by_value(below, 0, 1)
         moved = tensors.double(estimate) * tf.exp(-self.rate * (below - self.target))
         lowest = max(self.initial / _REACH, float(_FLOAT32.tiny))
         highest = min(self.initial * _REACH, float(_FLOAT32.max))
