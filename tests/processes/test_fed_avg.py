@@ -218,6 +218,19 @@ def test_batch_norm_statistics_are_averaged_past_the_server_optimizer():
     np.testing.assert_array_equal(weights.trainable[-1], np.ones((2, 1)))
 
 
+def test_a_private_round_sums_no_metrics_and_leaves_frozen_layers_alone():
+    process = sa.build_fed_avg(
+        model_of(frozen_identity),
+        sgd(0.1),
+        model_aggregator=sa.private_mean(1.0, 5, clip=1.0),
+    )
+    x, y = ROWS[0]
+    weights, metrics = train(process, data=[*DATA, dataset(x[:0], y[:0])])
+    assert not metrics["training"]
+    assert metrics["effective_clients"] == 5  # It does not show who had data.
+    np.testing.assert_array_equal(weights.non_trainable[0], np.eye(2))
+
+
 def test_a_faulty_client_scales_its_update():
     process = sa.build_fed_avg(
         linear,

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tff_secagg as sa
-from tff_secagg.cli import train_options
-from tff_secagg.cli.train_job import DELTA, Job
+from tff_secagg.cli import train_options, train_settings
+from tff_secagg.cli.train_job import Job
 from tff_secagg.errors import InputError, SecAggError
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ def _run(args: argparse.Namespace) -> int:
     # All that can fail without TensorFlow comes first, since importing it is slow.
     folder = _folder(args)
     train, test = _load(args)
-    settings = train_options.settings_of(args) | {"data_sha256": _digest(train, test)}
+    train_settings.complete_partition(args, train)
+    settings = train_settings.settings_of(args) | {"data_sha256": _digest(train, test)}
     if args.resume:
         folder.check_settings(settings, whole=False)
     ensure_tff()
@@ -63,14 +64,13 @@ def _run(args: argparse.Namespace) -> int:
             keras_model_fn=job.keras_model_fn,
             evaluate=job.evaluate,
             evaluate_every=args.evaluate_every,
-            privacy=job.privacy,
-            delta=args.delta or DELTA,
+            **({"privacy": job.privacy, "delta": args.delta} if job.privacy else {}),
             out=folder.path,
             resume=args.resume,
             overwrite=args.overwrite,
             checkpoint_every=args.checkpoint_every,
             settings={**settings, **job.settings},
-            notes=train_options.notes_of(args) | {"classes": train.classes},
+            notes=train_settings.notes_of(args) | {"classes": train.classes},
             release_managers=_release_managers(args, folder.path),
             progress=not args.quiet,
         ).history
@@ -103,7 +103,11 @@ def _folder(args: argparse.Namespace) -> RunFolder:
         source, colon, function = args.model.partition(":")
         if source.endswith(".py"):
             args.model = os.path.abspath(os.path.expanduser(source)) + colon + function
-    train_options.complete(args, stored["notes"] | stored["settings"] if stored else {})
+    if stored is not None:
+        folder.check_settings(train_settings.given(args), whole=False)
+    train_settings.complete(
+        args, stored["notes"] | stored["settings"] if stored else {}
+    )
     return folder
 
 
@@ -170,11 +174,10 @@ def _cluster(address: str | None) -> Iterator[Any]:
 
 
 def _simulation(args: argparse.Namespace, job: Job, cluster: Any) -> Any:
-    fewest = args.min_clients or min(3, args.vertical or 3)
-    if fewest > job.cohort_size:
+    if args.min_clients > job.cohort_size:
         raise InputError(
             f"A round has {job.cohort_size} clients, but no sum over fewer than "
-            f"{fewest} is released. Use more clients, or lower --min-clients."
+            f"{args.min_clients} is released. Use more clients, or lower --min-clients."
         )
     dropout = sa.Dropout(args.dropout, args.seed)
     protocol: Any
@@ -183,13 +186,12 @@ def _simulation(args: argparse.Namespace, job: Job, cluster: Any) -> Any:
     elif args.protocol == "pairwise":
         protocol = sa.Pairwise(dropout=dropout.tolerance(job.cohort_size))
     elif args.protocol == "threshold":
-        servers = args.servers or 5
-        protocol = sa.Threshold(servers, args.threshold or servers // 2 + 1)
+        protocol = sa.Threshold(args.servers, args.threshold)
     else:
-        protocol = sa.Additive(args.servers or 2)
+        protocol = sa.Additive(args.servers)
     return sa.simulate(
         protocol,
-        min_clients=fewest,
+        min_clients=args.min_clients,
         dropout=dropout if args.dropout else None,
         cluster=cluster,
     )
@@ -215,7 +217,7 @@ def _summarize(
         "Protocol": "none: plain FedAvg, sent in the clear" if args.plain else protocol,
     }
     if "epsilon" in history:
-        lines["Privacy"] = f"ε = {last['epsilon']:.4g} at δ = {args.delta or DELTA:g}"
+        lines["Privacy"] = f"ε = {last['epsilon']:.4g} at δ = {args.delta:g}"
     if skipped:
         lines["Skipped"] = f"{skipped} of {len(history)} rounds aborted"
     for name, text in (lines | {"Saved in": out}).items():

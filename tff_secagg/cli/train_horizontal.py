@@ -14,7 +14,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg import data
-from tff_secagg.cli.train_job import DELTA, Job
+from tff_secagg.cli.train_job import Job
 from tff_secagg.cli.train_model import Classifier
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.cohorts import Cohort, sample_clients
@@ -23,9 +23,7 @@ from tff_secagg.experiments.cohorts import Cohort, sample_clients
 def prepare(args: argparse.Namespace, train: data.Examples, test: data.Examples) -> Job:
     """Build the process, and the data of each round."""
     model = Classifier(args.model, train, args.seed)
-    kind, partition = _partition(
-        args, dataclasses.replace(train, x=model.shaped(train.x))
-    )
+    partition = _partition(args, dataclasses.replace(train, x=model.shaped(train.x)))
     names = partition.client_ids
     size = args.cohort or len(names)
     faults = [float(factor) for factor in args.faults or ()]
@@ -38,8 +36,8 @@ def prepare(args: argparse.Namespace, train: data.Examples, test: data.Examples)
 
     def client_data(round_: int, index: int) -> Any:
         rows, seed = partition.arrays(names[index]), (args.seed, round_, index)
-        batches = data.Batches(rows, args.batch_size or 20, seed=seed)
-        dataset = batches.to_dataset(args.epochs or 1)
+        batches = data.Batches(rows, args.batch_size, seed=seed)
+        dataset = batches.to_dataset(args.epochs)
         return (dataset, factors[index]) if faults else dataset
 
     def cohort(round_: int) -> Sequence[Any]:
@@ -48,15 +46,14 @@ def prepare(args: argparse.Namespace, train: data.Examples, test: data.Examples)
         # From a list, each worker is sent its own clients' rows and not everyone's.
         return list(lazy) if args.scheduler else lazy
 
-    private = bool(args.noise_multiplier or args.epsilon)
-    if private:
+    if args.privacy:
         aggregator = _private_mean(args, size)
     else:
         largest = max(len(partition.arrays(name)["y"]) for name in names)
-        aggregator = _mean(args, largest * (args.epochs or 1))
+        aggregator = _mean(args, largest * args.epochs)
     process = sa.build_fed_avg(
         model.model_fn,
-        tff.learning.optimizers.build_sgdm(args.learning_rate or 0.1),
+        tff.learning.optimizers.build_sgdm(args.learning_rate),
         _server_optimizer(args),
         model_aggregator=aggregator,
         metrics_aggregator=tff.learning.metrics.sum_then_finalize
@@ -70,40 +67,30 @@ def prepare(args: argparse.Namespace, train: data.Examples, test: data.Examples)
         functools.partial(model.evaluate, test=test),
         size,
         f"Training {model.parameters:,} parameters on {len(train):,} examples, over "
-        f"{len(names):,} clients ({kind} partition), {size:,} a round.",
+        f"{len(names):,} clients ({args.partition} partition), {size:,} a round.",
         keras_model_fn=model.build,
-        privacy=aggregator if private else None,
+        privacy=aggregator if args.privacy else None,
         settings={"layers": model.outline()},
     )
 
 
-def _partition(args: argparse.Namespace, train: data.Examples) -> tuple[str, Any]:
-    kind = args.partition or ("dirichlet" if train.clients is None else "client")
-    if args.alpha and kind != "dirichlet":
-        raise InputError("--alpha goes with --partition dirichlet.")
-    if kind == "client":
-        if args.clients:
-            raise InputError(
-                "The data names its clients. To deal its rows to --clients others, "
-                "add --partition dirichlet, iid or shards."
-            )
-        return kind, data.partition_by_client(train)
-    clients = args.clients or min(20, len(train))
-    if kind == "iid":
-        return kind, data.partition_iid(train, clients, seed=args.seed)
-    if kind == "shards":
-        return kind, data.partition_shards(train, clients, seed=args.seed)
-    alpha = args.alpha or 0.5
-    return kind, data.partition_dirichlet(train, clients, alpha=alpha, seed=args.seed)
+def _partition(args: argparse.Namespace, train: data.Examples) -> Any:
+    if args.partition == "client":
+        return data.partition_by_client(train)
+    if args.partition == "iid":
+        return data.partition_iid(train, args.clients, seed=args.seed)
+    if args.partition == "shards":
+        return data.partition_shards(train, args.clients, seed=args.seed)
+    return data.partition_dirichlet(
+        train, args.clients, alpha=args.alpha, seed=args.seed
+    )
 
 
 def _server_optimizer(args: argparse.Namespace) -> Any:
     if args.server_optimizer == "adam":
-        return tff.learning.optimizers.build_adam(args.server_learning_rate or 0.01)
+        return tff.learning.optimizers.build_adam(args.server_learning_rate)
     momentum = None if args.server_optimizer == "sgd" else 0.9
-    return tff.learning.optimizers.build_sgdm(
-        args.server_learning_rate or 1.0, momentum
-    )
+    return tff.learning.optimizers.build_sgdm(args.server_learning_rate, momentum)
 
 
 def _threshold(flag: Any, **quantile_settings: Any) -> Any:
@@ -115,28 +102,24 @@ def _threshold(flag: Any, **quantile_settings: Any) -> Any:
 def _mean(args: argparse.Namespace, max_weight: int) -> Any:
     if args.plain:
         return tff.aggregators.MeanFactory()
-    if args.bits and args.clip == args.zero == "off":
-        raise InputError("--bits needs a range to encode: leave --clip or --zero on.")
     return sa.secure_mean(
-        zero=_threshold(args.zero or {"quantile": 0.98}),
-        clip=_threshold(args.clip or {"quantile": 0.8}),
+        zero=_threshold(args.zero),
+        clip=_threshold(args.clip),
         max_weight=max_weight,
         bits=args.bits,
-        rounding=args.rounding or "nearest",
+        rounding=args.rounding,
     )
 
 
 def _private_mean(args: argparse.Namespace, cohort: int) -> Any:
-    if args.clip == "off":
-        raise InputError("Privacy needs clipping, so it cannot go with --clip off.")
     distributed = args.privacy == "distributed"
     multiplier = args.noise_multiplier or sa.noise_for_epsilon(
-        args.epsilon, args.rounds, args.delta or DELTA, distributed=distributed
+        args.epsilon, args.rounds, args.delta, distributed=distributed
     )
     # Keeps a quantile's share of the budget small, in a small cohort too.
     count_noise = max(cohort / 20, 2 * multiplier)
     options = {
-        "clip": _threshold(args.clip or {"quantile": 0.5}, noise=count_noise),
+        "clip": _threshold(args.clip, noise=count_noise),
         "zero": _threshold(args.zero, noise=count_noise),
         **({"bits": args.bits} if args.bits else {}),
     }

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-DELTA = 1e-5
-
 
 @dataclasses.dataclass(frozen=True)
 class Job:

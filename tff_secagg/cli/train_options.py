@@ -1,72 +1,15 @@
-"""The flags of ``tff-secagg train``, and how they combine."""
+"""The flags of ``tff-secagg train``."""
 
 from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
-
-from tff_secagg.errors import InputError
-
-# Every flag that a run stores. One that is not given is None until it is completed
-# from the run being resumed or from here, so the two cases can be told apart.
-_SETTINGS: dict[str, Any] = {
-    "seed": 0,
-    "label": None,
-    "client": None,
-    "ignore": [],
-    "decimal": None,
-    "clients": None,
-    "partition": None,
-    "alpha": None,
-    "cohort": None,
-    "vertical": None,
-    "epochs": None,
-    "batch_size": None,
-    "learning_rate": None,
-    "server_optimizer": None,
-    "server_learning_rate": None,
-    "faults": None,
-    "plain": False,
-    "protocol": None,
-    "servers": None,
-    "threshold": None,
-    "dropout": 0.0,
-    "min_clients": None,
-    "clip": None,
-    "zero": None,
-    "bits": None,
-    "rounding": None,
-    "privacy": None,
-    "noise_multiplier": None,
-    "epsilon": None,
-    "delta": None,
-}
-# These may change on resuming. The data and the model are compared by their content.
-_NOTES: dict[str, Any] = {
-    "rounds": 30,
-    "data": None,
-    "model": None,
-    "evaluate_every": 1,
-    "checkpoint_every": 1,
-    "tensorboard": False,
-}
-_PRIVACY = ("privacy", "noise_multiplier", "epsilon", "delta")
-_AGGREGATION = ("clip", "zero", "bits", "rounding", *_PRIVACY)
-_NOT_WITH = {
-    "plain": ("protocol", "servers", "threshold", *_AGGREGATION),
-    "vertical": (
-        *("clients", "partition", "alpha", "cohort", "model", "epochs", "faults"),
-        *("server_optimizer", "server_learning_rate", "plain", "dropout"),
-        *("clip", "zero", "rounding", *_PRIVACY),
-    ),
-    "epsilon": ("noise_multiplier",),
-}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add every flag."""
+    """Add every flag. Defaults come later, since a resumed run brings its own."""
     add = parser.add_argument_group("run").add_argument
     add("--rounds", type=_count, metavar="N", help="default: 30")
     add("--seed", type=_seed, metavar="S", help="default: 0")
@@ -164,54 +107,6 @@ def _add_aggregation_flags(group: Any) -> None:
     group.add_argument(
         "--rounding", choices=["nearest", "stochastic"], help="default: nearest"
     )
-
-
-def complete(args: argparse.Namespace, stored: Mapping[str, Any]) -> None:
-    """Fill in the flags that were not given, and refuse those that conflict."""
-    for name, default in (_SETTINGS | _NOTES).items():
-        if getattr(args, name) is None:
-            setattr(args, name, stored.get(name, default))
-    for name, others in _NOT_WITH.items():
-        for other in others:
-            if getattr(args, name) and getattr(args, other):
-                raise InputError(f"{_flag(name)} cannot go with {_flag(other)}.")
-    private = args.noise_multiplier or args.epsilon
-    rules = {
-        "--privacy and --delta need --noise-multiplier or --epsilon.": (
-            (args.privacy or args.delta) and not private
-        ),
-        "Privacy chooses its own rounding; leave --rounding out.": (
-            private and args.rounding
-        ),
-        "--servers goes with --protocol additive or threshold.": (
-            args.servers and args.protocol in ("pairwise", "plaintext")
-        ),
-        "--threshold goes with --protocol threshold.": (
-            args.threshold and args.protocol != "threshold"
-        ),
-        "--label, --client, --ignore and --decimal need --data.": (
-            not args.data and (args.label or args.client or args.ignore or args.decimal)
-        ),
-    }
-    for message, broken in rules.items():
-        if broken:
-            raise InputError(message)
-
-
-def settings_of(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the flags that must not change on resuming."""
-    # A target ε sets the noise by the number of rounds.
-    names = [*_SETTINGS, *(["rounds"] if args.epsilon else [])]
-    return {name: getattr(args, name) for name in names}
-
-
-def notes_of(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the other flags that a resumed run takes up."""
-    return {name: getattr(args, name) for name in _NOTES}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _number(

@@ -56,7 +56,7 @@ def build_statistics(
         # with one reading and a client with a billion.
         counts = [
             tf.size(readings, tf.int64),
-            tf.math.count_nonzero(clamped != readings),
+            tf.math.count_nonzero(tf.not_equal(clamped, readings)),
         ]
         counts += [tf.cast(tf.floor(moment), tf.int64) for moment in moments]
         fractions = [tf.cast(m % 1 * 2**_FRACTION_BITS, tf.int64) for m in moments]

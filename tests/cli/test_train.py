@@ -1,0 +1,171 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import tff_secagg as sa
+from tff_secagg.cli import main
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TABLE = str(FIXTURES / "sites.csv")
+COMMAND = [sys.executable, "-m", "tff_secagg", "train"]
+OWN_MODEL = """
+import tensorflow as tf
+
+def network(input_shape, num_classes):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential([
+        layers.BatchNormalization(momentum=0.5),
+        layers.Dense(8, "relu"),
+        layers.Dropout(0.3),
+        layers.Dense(num_classes),
+    ])
+    model.compile("adam", "mse")
+    return model
+"""
+
+
+def train(*flags):
+    return main(["train", *map(str, flags)])
+
+
+def weights(out):
+    model = tf.keras.models.load_model(out / "model.keras")
+    return [array.tobytes() for array in model.get_weights()]
+
+
+def timeless(out):
+    return sa.load_history(out).drop(columns="time_seconds")
+
+
+def test_a_killed_run_with_its_own_model_resumes_bit_for_bit(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(OWN_MODEL)
+    flags = ["--data", TABLE, "--model", tmp_path / "mine.py", "--rounds", 40]
+    flags += ["--dropout", 0.2, "--cohort", 4, "--protocol", "pairwise", "--seed", 3]
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    command = [*COMMAND, *map(str, flags), "--out", killed]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not list(killed.glob("checkpoints/round-*[3-9].npz")):
+                assert process.poll() is None
+                time.sleep(0.01)
+        finally:
+            process.kill()
+    assert not (killed / "model.keras").exists()
+
+    resumed = subprocess.run(
+        [*COMMAND, "--out", killed, "--resume"], capture_output=True, text=True
+    )
+    assert resumed.returncode == 0
+    assert train(*flags, "--out", unbroken) == 0
+    pd.testing.assert_frame_equal(timeless(killed), timeless(unbroken))
+    assert weights(killed) == weights(unbroken)
+    assert timeless(killed).aborted.any()
+    assert "aborted and was skipped" in capsys.readouterr().err
+
+    for expected in "Held-out accuracy", "Bytes per client", "Pairwise(", "Skipped":
+        assert expected in resumed.stdout
+    lines = [line for line in resumed.stderr.splitlines() if line.strip()]
+    assert "40/40" in lines[-1]
+    assert [
+        line
+        for line in lines
+        if "round/s" not in line and "s/round" not in line and "skipped" not in line
+    ] == []
+
+
+def test_a_stored_run_of_the_first_format_opens_and_resumes(tmp_path, capsys):
+    out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
+    stored = sa.load_history(out)
+    model = tf.keras.models.load_model(out / "model.keras")
+    _, test = sa.data.held_out_split(sa.data.load(TABLE))
+    right = np.argmax(model(test.x), 1) == test.y
+    assert right.mean() == stored.test_accuracy.iloc[-1]
+
+    assert train("--out", out, "--resume", "--data", TABLE, "--rounds", 3) == 0
+    history = sa.load_history(out)
+    pd.testing.assert_frame_equal(history[:2], stored)
+    epsilon = sa.private_mean(0.5, 100).epsilon(3, 1e-5)
+    assert history.epsilon.iloc[-1] == pytest.approx(epsilon)
+    assert f"ε = {epsilon:.4g} at δ = 1e-05" in capsys.readouterr().out
+    assert not any(name.startswith("train_") or "_count" in name for name in history)
+
+
+def test_distributed_noise_meets_a_target_epsilon(tmp_path):
+    flags = ["--privacy", "distributed", "--epsilon", 5, "--rounds", 2, "--clip", 0.5]
+    assert train("--data", TABLE, "--out", tmp_path, *flags) == 0
+    history = sa.load_history(tmp_path)
+    assert history.epsilon.iloc[-1] == pytest.approx(5, rel=1e-3)
+    assert set(history.clipping_norm) == {0.5}
+
+
+def test_bits_partition_and_tensorboard_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--partition", "shards", "--clients", 6, "--cohort", 4, "--bits", 8]
+    assert train("--rounds", 1, "--tensorboard", "--zero", "off", *flags) == 0
+    out = tmp_path / "runs" / "run-1"
+    (row,) = sa.load_history(out).itertuples()
+    assert (row.contributors, row.zeroing_norm) == (4, np.inf)
+    assert 9610 < row.upload_bytes < 9610 * 1.5
+    assert list(out.glob("tensorboard/events.*"))
+    assert json.loads((out / "run.json").read_text())["settings"]["bits"] == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "already holds a run"),
+        ("--resume --seed 1", "seed was 0 and is now 1"),
+        ("--resume --plain", "plain was None and is now True"),
+        ("--resume --data changed.csv", "data_sha256 was"),
+        ("--overwrite --plain --clip 1", "--plain cannot go with --clip"),
+        ("--overwrite --vertical 3 --dropout 0.1", "cannot go with --dropout"),
+        ("--overwrite --delta 0.01", "need --noise-multiplier or --epsilon"),
+        ("--overwrite --epsilon 1 --clip off", "needs clipping"),
+        ("--overwrite --threshold 2", "goes with --protocol threshold"),
+        ("--overwrite --partition iid --alpha 1", "--alpha goes with"),
+        ("--overwrite --label y", "need --data"),
+        ("--overwrite --cohort 21", "needs 21 clients, but there are 20"),
+        ("--overwrite --cohort 2", "lower --min-clients"),
+        ("--overwrite --model absent.py", "there is no file"),
+        ("--overwrite --model absent", "No module named 'absent'"),
+        ("--overwrite --model bad.py", "it defines narrow, wide, nothing, fails"),
+        ("--overwrite --model bad.py:narrow", "score for each of 10 classes"),
+        ("--overwrite --model bad.py:wide", "takes examples of shape (784,)"),
+        ("--overwrite --model bad.py:nothing", "not a Keras model"),
+        ("--overwrite --model bad.py:fails", "ZeroDivisionError"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_keeps_the_run(
+    tmp_path, monkeypatch, capsys, flags, message
+):
+    monkeypatch.chdir(tmp_path)
+    out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
+    Path("changed.csv").write_text(Path(TABLE).read_text() + "north,1,1,low\n")
+    Path("bad.py").write_text(
+        "from tensorflow import keras as k\n"
+        "def narrow(): return k.Sequential([k.Input([64]), k.layers.Dense(2)])\n"
+        "def wide(): return k.Sequential([k.Input([784]), k.layers.Dense(10)])\n"
+        "def nothing(): pass\n"
+        "def fails(): 1 / 0\n"
+    )
+    assert train("--out", out, *flags.split()) == 1
+    assert message in capsys.readouterr().err
+    for name in "metrics.csv", "model.keras", "run.json":
+        assert (out / name).read_bytes() == (FIXTURES / "run-v1" / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--rounds 0", "--dropout 20", "--clip nan", "--seed -1", "--faults x"]
+)
+def test_bad_numbers_are_refused_at_once(capsys, flags):
+    with pytest.raises(SystemExit):
+        train(*flags.split())
+    assert f"argument {flags.split()[0]}: expected" in capsys.readouterr().err
