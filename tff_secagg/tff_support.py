@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import importlib.metadata
+import sys
 
 TFF_VERSION = "0.87.0"
 
@@ -43,3 +46,12 @@ def allow_deep_protos() -> None:
     except ImportError:  # Only protobuf's C back end has the switch.
         return
     backend.SetAllowOversizeProtos(True)
+
+
+@atexit.register
+def _drop_default_context() -> None:
+    """Free TFF's own context now: it prints a traceback if it outlives its module."""
+    tff = sys.modules.get("tensorflow_federated")
+    if tff is not None:
+        tff.test.set_no_default_context()
+        gc.collect()

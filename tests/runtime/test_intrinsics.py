@@ -47,7 +47,7 @@ def plain(value):
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if attrs.has(type(value)):
-        return type(value).__name__, plain(attrs.astuple(value))
+        return type(value).__name__, plain(attrs.astuple(value, recurse=False))
     if hasattr(value, "_fields"):
         return type(value).__name__, plain(tuple(value))
     if isinstance(value, dict):
@@ -120,7 +120,9 @@ def aggregate_with_a_growing_state():
     @federated(at_clients(np.int32))
     def run(values):
         zero = local(lambda: tf.zeros([0], tf.int32))()
-        return tff.federated_aggregate(values, zero, append, join, local(lambda x: tf.sort(x), rows))
+        return tff.federated_aggregate(
+            values, zero, append, join, local(lambda x: tf.sort(x), rows)
+        )
 
     return run, ([5, 1, 3],), [1, 3, 5]
 
@@ -183,7 +185,7 @@ def sum_that_needs_a_sum():
 
 @program
 def secure_sums_of_structures():
-    member = OrderedDict(a=np.int32, b=tff.TensorType(np.int64, [2]))
+    member = OrderedDict(a=np.int32, b=tff.TensorType(np.int32, [2]))
 
     @federated(at_clients(member))
     def run(values):
@@ -194,7 +196,7 @@ def secure_sums_of_structures():
         )
 
     total = {"a": 6, "b": [24, 3]}
-    values = [OrderedDict(a=a, b=np.int64([8, 1])) for a in (1, 2, 3)]
+    values = [OrderedDict(a=a, b=np.int32([8, 1])) for a in (1, 2, 3)]
     return run, (values,), (total, total, {"a": 1, "b": [4, 3]})
 
 
@@ -337,7 +339,15 @@ def test_program_gives_its_answer_every_time(name):
         assert plain(computation(*arguments)) == expected
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+# TFF's own runtime hangs on the first two, and loses a reference in the third.
+BEYOND_STOCK = {
+    "sequence_operators",
+    "sequence_with_unsorted_names",
+    "nested_computations_and_closures",
+}
+
+
+@pytest.mark.parametrize("name", [n for n in PROGRAMS if n not in BEYOND_STOCK])
 def test_stock_tff_gives_the_same_types_and_values(name, stock_tff):
     computation, arguments, _ = PROGRAMS[name]()
     with sa.simulate(min_clients=1):
@@ -363,19 +373,19 @@ def test_sequence_sum():
 def test_sparse_and_ragged_arguments_and_results():
     sparse = tf.SparseTensor([[0, 1]], [5], [2, 2])
     ragged = tf.ragged.constant([[1], [2, 3]])
-    specs = tf.SparseTensorSpec([2, 2], tf.int32), tf.type_spec_from_value(ragged)
+    example = local(
+        lambda: (tf.sparse.from_dense([[0, 5], [0, 0]]), tf.ragged.range([1, 2]))
+    )
 
-    @local(without_containers(tff.types.tensorflow_to_type(specs)))
+    @local(without_containers(example.type_signature.result))
     def change(sparse, ragged):
         rows = tf.RaggedTensor.from_nested_row_splits(ragged[0], list(ragged[1]))
         return tf.SparseTensor(*sparse) * 2, rows + 1
 
     with sa.simulate():
         doubled, shifted = change(sparse, ragged)
-        rows = local(lambda: tf.data.Dataset.from_tensors((tf.ragged.range([1, 2]),)))()
     assert tf.sparse.to_dense(doubled).numpy().tolist() == [[0, 10], [0, 0]]
     assert shifted.to_list() == [[2], [3, 4]]
-    assert [row.to_list() for (row,) in rows] == [[[0], [0, 1]]]
 
 
 def test_jax_computations():

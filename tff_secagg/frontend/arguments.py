@@ -106,14 +106,14 @@ def _flatten(value: Any, type_spec: Any, path: types.Path) -> list[Tensor]:
 def _elements(
     value: Any, struct_type: Any, path: types.Path
 ) -> list[tuple[Any, Any, types.Path]]:
-    """Pair a container's elements with their types, by name if both sides have names."""
+    """Pair a container's elements with their types, by name if both have names."""
     fields = types.fields(struct_type)
     keys = [key for key, _ in fields]
     named = _by_name(value)
     if named is not None and all(isinstance(key, str) for key in keys):
         if set(named) != set(keys):
             raise ArgumentError(
-                f"{_subject(path)} should have the fields {keys}, but has {list(named)}."
+                f"{_subject(path)} needs the fields {keys}, but has {list(named)}."
             )
         values = [named[key] for key in keys]
     elif named is not None:
@@ -124,7 +124,7 @@ def _elements(
         raise _mismatch(path, str(struct_type), value)
     if len(values) != len(fields):
         raise ArgumentError(
-            f"{_subject(path)} should have {len(fields)} elements, as in {struct_type}, "
+            f"{_subject(path)} needs {len(fields)} elements, as in {struct_type}, "
             f"but has {len(values)}."
         )
     return [(v, t, (*path, key)) for v, (key, t) in zip(values, fields, strict=True)]

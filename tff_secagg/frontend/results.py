@@ -61,12 +61,5 @@ def _element_spec(type_spec: Any) -> Any:
     if isinstance(type_spec, tff.TensorType):
         spec = types.tensor_spec(type_spec)
         return tf.TensorSpec(spec.shape, spec.dtype)
-    specs = [_element_spec(element) for element in type_spec]
-    if type_spec.python_container is tf.SparseTensor:
-        return tf.SparseTensorSpec([None] * specs[2].shape[0], specs[1].dtype)
-    if type_spec.python_container is tf.RaggedTensor:
-        values, splits = specs
-        shape = [None] * len(splits) + [None, *values.shape[1:]]
-        return tf.RaggedTensorSpec(shape, values.dtype, len(splits), splits[0].dtype)
-    contained = _contain(type_spec, specs)
+    contained = _contain(type_spec, [_element_spec(element) for element in type_spec])
     return tuple(contained) if isinstance(contained, list) else contained

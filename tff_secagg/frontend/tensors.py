@@ -44,6 +44,7 @@ def sizes(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 def _parts(tensor: Tensor) -> list[Any]:
+    content: Any
     shape: tuple[int, ...] = ()
     if tensor.dtype == tf.variant:
         content = datasets.serialize(tensor)

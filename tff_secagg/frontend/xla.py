@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
-from jax.lib import xla_bridge, xla_client
+from jax.lib import xla_bridge, xla_client, xla_extension
 
 from tff_secagg.frontend.operations import Xla
 from tff_secagg.frontend.tensors import Tensor, as_array
@@ -14,7 +14,7 @@ from tff_secagg.frontend.tensors import Tensor, as_array
 
 def compile_call(operation: Xla) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     computation = xla_client.XlaComputation(operation.hlo_module)
-    module = xla_client._xla.mlir.xla_computation_to_mlir_module(computation)
+    module = xla_extension.mlir.xla_computation_to_mlir_module(computation)
     backend = xla_bridge.get_backend("cpu")
     executable = backend.compile(module)
     order = np.argsort(operation.parameters)

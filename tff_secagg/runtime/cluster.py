@@ -42,7 +42,7 @@ class Cluster:
     def __init__(self, client: Any) -> None:
         if not isinstance(client, distributed.Client):
             raise InputError(
-                "cluster must be a dask.distributed.Client, such as Client(address), "
+                "cluster must be a dask.distributed.Client, "
                 f"not a {type(client).__name__}."
             )
         self.client: Any = client
@@ -60,7 +60,7 @@ class Cluster:
                 self.client.wait_for_workers(1, _WAIT_FOR_WORKERS_SECONDS)
             except TimeoutError:
                 raise ExecutionError(
-                    f"The cluster had no worker for {_WAIT_FOR_WORKERS_SECONDS} seconds."
+                    f"The cluster had no worker for {_WAIT_FOR_WORKERS_SECONDS} s."
                 ) from None
         return dict(sorted(threads.items()))
 
@@ -208,7 +208,7 @@ class _Workers:
     def _check_nothing_kept(self) -> None:
         if self._holders:
             raise RoundAborted(
-                "A worker died with values that its clients kept from the stage before. "
+                "A worker died with values that its clients kept from the last stage. "
                 "Making them again after that release could give different ones."
             )
 

@@ -16,7 +16,7 @@ from tff_secagg.plan.graph import Aggregation, Fold, Intrinsic, Reduction, Tenso
 # The partial result over some clients: picklable, and None before the first.
 State: TypeAlias = list[Any] | None
 
-_COMBINE = {
+_COMBINE: dict[Intrinsic, np.ufunc] = {
     Intrinsic.SUM: np.add,
     Intrinsic.MEAN: np.add,
     Intrinsic.MIN: np.minimum,

@@ -23,11 +23,12 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.protocol, Protocol):
             raise InputError(
-                f"protocol must be a protocol such as Additive(), not {self.protocol!r}."
+                f"protocol must be an object like Additive(), not {self.protocol!r}."
             )
         if not isinstance(self.dropout, Dropout | None):
             raise InputError(
-                f"dropout must be a Dropout, such as Dropout(0.1, seed=0), not {self.dropout!r}."
+                "dropout must be a Dropout, such as Dropout(0.1, seed=0), "
+                f"not {self.dropout!r}."
             )
         for name in ("min_clients", "default_num_clients"):
             count = getattr(self, name)

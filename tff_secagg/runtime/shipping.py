@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from tff_secagg.errors import InputError
 from tff_secagg.frontend import datasets
@@ -37,6 +38,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if datasets.calls_python(serialized):
                 raise TypeError("a dataset calls Python code, as from_generator's do")
             return datasets.parse, (serialized,)
+        if isinstance(value, tff.structure.Struct):  # Its __getattr__ defeats pickle.
+            elements = tff.structure.to_elements(value)
+            if isinstance(value, tff.StructWithPythonType):
+                return type(value), (elements, value.python_container)
+            return type(value), (elements,)
         return super().reducer_override(value)
 
 
@@ -51,7 +57,7 @@ def pack(value: Any) -> bytes:
         tf.errors.OpError,
     ) as error:
         raise InputError(
-            f"This call cannot be sent to the cluster's workers: {error}. {_HOW_TO_SEND}"
+            f"This call cannot be sent to the workers: {error}. {_HOW_TO_SEND}"
         ) from error
     return buffer.getvalue()
 

@@ -32,12 +32,8 @@ def to_functions(
     loops.lower_reductions(functions)
     for function in functions.values():
         for node in function.node_def:
-            _tune(node)
+            node.device = ""
     return list(functions.values())
-
-
-def _tune(node: Any) -> None:
-    node.device = ""
 
 
 class _Converter:

@@ -25,17 +25,10 @@ class FusedGraphs:
     ) -> None:
         self._name = f"tff_secagg_{next(_numbers)}"
         self._output_count = len(outputs)
-        # The default executor hands each op to a pool; our own threads fill the cores.
-        has_switches = any(call.operation.has_switches for call in calls)
-        executor = ""
-        config = tf.compat.v1.ConfigProto()
-        config.CopyFrom(context.context().config)
-        self._attrs = (
-            "executor_type",
-            executor,
-            "config_proto",
-            config.SerializeToString(),
-        )
+        # Not the single-threaded executor: it blocks a pool thread while a nested
+        # function waits for one, which deadlocks when several clients run at once.
+        config = context.context().config.SerializeToString()
+        self._attrs = ("executor_type", "", "config_proto", config)
 
         library = _join(self._name, calls, inputs, outputs)
         for function in library:

@@ -32,7 +32,6 @@ class Graph:
     notes: Mapping[str, int]
     seeded: bool  # Has a random op with a fixed seed.
     needs_session: bool  # Has state that only a new session resets.
-    has_switches: bool  # Uses TensorFlow 1's control flow.
 
     @classmethod
     def from_proto(cls, proto: Any, signature: Any) -> Graph:
@@ -51,7 +50,7 @@ class Graph:
 
         everything = [*graph_def.node, *protos.library_nodes(graph_def)]
         seeded_ops = {node.op for node in everything if draws.is_seeded(node)}
-        has_switches = any(node.op == "Switch" for node in everything)
+        has_v1_control_flow = any(node.op == "Switch" for node in everything)
         return cls(
             graph_def=graph_def,
             digest=hashlib.sha256(proto.graph_def.value).digest(),
@@ -65,9 +64,8 @@ class Graph:
             needs_session=(
                 not resources.can_be_anonymous(graph_def)
                 or not seeded_ops <= draws.STATELESS_OPS.keys()
-                or (has_switches and bool(seeded_ops))
+                or (has_v1_control_flow and bool(seeded_ops))
             ),
-            has_switches=has_switches,
         )
 
 

@@ -1,0 +1,56 @@
+"""How time and memory grow with the cohort, the model and the rounds.
+
+    python -m benchmarks.growth
+
+Updates are made on demand, and every mean is checked against NumPy's.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import measure, save
+from benchmarks.updates import update
+
+# Clients and size; in each pair, the second is ten times the first.
+PAIRS = (
+    ((1_000, 1_000), (10_000, 1_000)),
+    ((100, 1_000_000), (1_000, 1_000_000)),
+    ((20, 2_500_000), (20, 25_000_000)),
+)
+
+
+def run(clients: int, size: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "mean.npy"
+        options = ("--clients", clients, "--size", size, "--repeats", 3, "--lazy")
+        result = measure("tff_case", "ours", "additive", *options, "--save", path)
+        total = np.zeros(size)
+        for client in range(clients):
+            total += update(client, size)
+        np.testing.assert_allclose(np.load(path), total / clients, rtol=0, atol=1e-6)
+    return {**result, "clients": clients, "size": size}
+
+
+def main() -> None:
+    pairs = [[run(*case) for case in pair] for pair in PAIRS]
+    long_run = measure("long_run")
+    save("growth", {"pairs": pairs, "long_run": long_run})
+    print("| Clients × floats | Round | Growth | Peak memory |\n|---|--:|--:|--:|")
+    for small, large in pairs:
+        for row in (small, large):
+            growth = f"{large['steady'] / small['steady']:.1f}×" * (row is large)
+            print(
+                f"| {row['clients']:,} × {row['size']:,} | {row['steady']:.2f} s "
+                f"| {growth} | {row['peak_bytes'] / 1e9:.2f} GB |"
+            )
+    after = ", ".join(f"{size / 1e6:.0f}" for size in long_run["resident_bytes"])
+    print(f"\nResident MB after each 100 of 500 rounds of 80 to 120 clients: {after}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Runs a case in a process of its own, and watches its memory."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+_SAMPLE_SECONDS = 0.05
+
+
+def measure(module: str, *arguments: object) -> dict[str, Any]:
+    """Return the case's last line of JSON, with the peak memory of its process tree."""
+    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    print(*command[2:], file=sys.stderr)
+    environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    # Files, since TFF's worker would hold a pipe open.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        process = psutil.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=log
+        )
+        peak = 0
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(one.memory_info().rss for one in tree))
+            time.sleep(_SAMPLE_SECONDS)
+        output.seek(0)
+        log.seek(0)
+        if process.returncode:
+            sys.stderr.buffer.write(log.read())
+            raise subprocess.CalledProcessError(process.returncode, command)
+        return {**json.loads(output.read().splitlines()[-1]), "peak_bytes": peak}
+
+
+def save(name: str, results: object) -> None:
+    path = ROOT / "runs" / "bench" / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,0 +1,207 @@
+"""Real worker processes on loopback."""
+
+import os
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+from distributed import Client, LocalCluster
+
+import tff_secagg as sa
+from tff_secagg.runtime.cluster import Cluster
+
+pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+federated, local = tff.federated_computation, tff.tensorflow.computation
+PROTOCOLS = [sa.Plaintext(), sa.Additive(), sa.Threshold(), sa.Pairwise(dropout=0.5)]
+NUMBERS = tff.FederatedType(np.int64, tff.CLIENTS)
+FLAGS = [2**client for client in range(12)]
+
+
+@pytest.fixture(scope="module")
+def running():
+    with (
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=2,
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address="127.0.0.1:0",
+            memory_limit=None,
+            silence_logs=50,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def client(running):
+    running.wait_for_workers(2, timeout=120)
+    return running
+
+
+@federated(NUMBERS)
+def every_kind(values):
+    add = local(lambda a, b: a + b, np.int64, np.int64)
+    same = local(lambda x: x, np.int64)
+    return (
+        tff.federated_secure_sum_bitwidth(values, 40),
+        tff.federated_sum(values),
+        tff.federated_aggregate(values, np.int64(0), add, add, same),
+    )
+
+
+@federated(NUMBERS)
+def two_stages(values):
+    total = tff.federated_secure_sum_bitwidth(values, 40)
+    pair = (tff.federated_broadcast(total), values)
+    rest = tff.federated_map(local(lambda everyone, own: everyone - own), pair)
+    return total, tff.federated_secure_sum_bitwidth(rest, 40)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
+def test_results_and_reports_equal_those_of_one_process(client, protocol):
+    seen = []
+    for cluster in (None, client):
+        dropout = sa.Dropout(0.25, seed=3)
+        with sa.simulate(
+            protocol, dropout=dropout, cluster=cluster, transcript=True
+        ) as run:
+            results = every_kind(FLAGS), two_stages(FLAGS)
+        reports = [
+            (r.contributors, list(r.traffic.uploaded), len(list(r.transcript)))
+            for r in run.rounds
+        ]
+        seen.append((results, reports))
+    assert seen[0] == seen[1]
+    assert len(run.rounds[0].contributors) < len(FLAGS)
+    assert results[0] == (sum(2**c for c in run.rounds[0].contributors),) * 3
+
+
+def test_datasets_open_shapes_and_client_results(client):
+    rows = tff.SequenceType(np.int64)
+
+    @local(rows)
+    def first_two(data):
+        return data.batch(2).take(1).get_single_element(), data.skip(2)
+
+    @federated(tff.FederatedType(rows, tff.CLIENTS))
+    def run(data):
+        parts = tff.federated_map(first_two, data)
+        return tff.federated_secure_sum(parts[0], 9), parts[1]
+
+    with sa.simulate(cluster=client):
+        total, rests = run([tf.data.Dataset.range(n, n + 3) for n in range(4)])
+    assert total.tolist() == [6, 10]
+    assert [list(rest.as_numpy_iterator()) for rest in rests] == [[2], [3], [4], [5]]
+
+
+def test_training_gives_the_model_of_one_process(client):
+    def model():
+        layers = [
+            tf.keras.layers.Dropout(0.5, seed=1, input_shape=(2,)),
+            tf.keras.layers.Dense(1, kernel_initializer="zeros"),
+        ]
+        spec = tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1])
+        loss = tf.keras.losses.MeanSquaredError()
+        return tff.learning.models.from_keras_model(
+            tf.keras.Sequential(layers), loss, spec
+        )
+
+    class Lazy:
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, position):
+            x = np.random.default_rng(position).random((6, 2), np.float32)
+            return tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(3)
+
+    process = tff.learning.algorithms.build_weighted_fed_avg(
+        model,
+        tff.learning.optimizers.build_sgdm(0.1),
+        model_aggregator=sa.secure_mean(),
+    )
+    kernels = []
+    for cluster in (None, client):
+        with sa.simulate(cluster=cluster):
+            state = process.next(process.initialize(), Lazy()).state
+        kernels.append(state.global_model_weights.trainable[0].tolist())
+    assert kernels[0] == kernels[1] != [[0], [0]]
+
+
+def test_hooks_run_on_workers_and_the_plan_travels_once(client, tmp_path, monkeypatch):
+    def note_process(message, forward):
+        if message.phase == "upload":
+            (tmp_path / str(os.getpid())).touch()
+        forward(message)
+
+    puts, put = Counter(), Cluster.put
+
+    def counted(self, packed, worker):
+        puts[worker] += 1
+        return put(self, packed, worker)
+
+    monkeypatch.setattr(Cluster, "put", counted)
+    with sa.simulate(cluster=client, hooks=[note_process]):
+        for _ in range(3):
+            every_kind(FLAGS)
+    assert {int(f.name) for f in tmp_path.iterdir()} == set(
+        client.run(os.getpid).values()
+    )
+    assert list(puts.values()) == [1 + 3] * 2
+
+
+def test_bad_input_is_named_from_a_worker(client):
+    count = federated(
+        lambda data: tff.federated_sum(tff.sequence_sum(data)),
+        tff.FederatedType(tff.SequenceType(np.int32), tff.CLIENTS),
+    )
+    signature = tf.TensorSpec([], tf.int32)
+    generated = tf.data.Dataset.from_generator(lambda: [1], output_signature=signature)
+    with sa.simulate(cluster=client):
+        with pytest.raises(sa.InputError, match=r"(?s)cannot be sent.*client ids"):
+            count([generated] * 3)
+        with pytest.raises(sa.InputError, match=r"(?i)client 2"):
+            every_kind([1, 2, -3])
+        assert every_kind([1, 2, 3]) == (6, 6, 6)
+
+
+def killing_hook(folder, phase, party):
+    """Kills the worker that first carries such a message, and logs all uploads."""
+
+    def hook(message, forward):
+        if message.phase == "upload" and message.sender == "client 8":
+            with (folder / f"uploads to {message.recipient}").open("a") as log:
+                log.write(message.payload[-5:].hex() + "\n")
+        marker = folder / "killed"
+        hit = message.phase == phase and party in (message.sender, message.recipient)
+        if hit and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        forward(message)
+
+    return hook
+
+
+@pytest.mark.parametrize("protocol", [sa.Additive(), sa.Pairwise()], ids=repr)
+def test_a_killed_worker_loses_no_client_and_reuses_no_mask(client, protocol, tmp_path):
+    hook = killing_hook(tmp_path, "upload", "client 9")
+    with sa.simulate(protocol, cluster=client, hooks=[hook]) as run:
+        assert every_kind(FLAGS) == (sum(FLAGS),) * 3
+    assert run.rounds[0].contributors == tuple(range(12))
+    for log in tmp_path.glob("uploads*"):
+        before, after = log.read_text().split()
+        assert before != after
+    assert (tmp_path / "killed").exists()
+
+
+def test_work_is_not_redone_after_a_release(client, tmp_path):
+    hook = killing_hook(tmp_path, "broadcast", "client 9")
+    with sa.simulate(cluster=client, hooks=[hook]):
+        with pytest.raises(sa.RoundAborted, match="worker died") as caught:
+            two_stages(FLAGS)
+        assert caught.value.released_stages == 1
+        assert two_stages(FLAGS) == (sum(FLAGS), 11 * sum(FLAGS))
