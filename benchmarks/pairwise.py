@@ -36,7 +36,7 @@ def flower_python() -> Path:
     python, ready = venv / "bin" / "python", venv / f"has-{FLOWER}"
     if not ready.exists():
         print(f"Installing {FLOWER} into {venv.name}.", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
         install = [python, "-m", "pip", "install", "--quiet", FLOWER]
         subprocess.run(install, check=True, stdout=sys.stderr)
         ready.touch()

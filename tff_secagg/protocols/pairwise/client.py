@@ -73,29 +73,39 @@ class PairwiseClient(Client):
         round, me = self.round, self._position
         roster = self._checked_roster(body)
         self._roster = list(roster)
-        cipher_key, mask_key = self._key_pairs()
-        shares = shamir.split(
+        self._agree_keys(roster)
+        rows = shamir.split(
             self._secrets, len(roster), self._sizes.threshold, common.PRIME
         )
-        reply = [common.commitment(round, self._self_secret, me)]
-        for (peer, theirs), share in zip(roster.items(), shares, strict=True):
-            if peer == me:
-                self._shares[me] = share.tobytes()
-                continue
+        shares = {peer: row.tobytes() for peer, row in zip(roster, rows, strict=True)}
+        self._shares[me] = shares.pop(me)
+        sealed = [
+            keys.encrypt(
+                self._cipher_keys[peer],
+                share,
+                round.context("shares", self.name, client_name(peer)),
+            )
+            for peer, share in shares.items()
+        ]
+        return [common.commitment(round, self._self_secret, me), b"".join(sealed)]
+
+    def _agree_keys(self, roster: dict[int, tuple[bytes, bytes]]) -> None:
+        round, me = self.round, self._position
+        cipher_key, mask_key = self._key_pairs()
+        agreed = {}
+        for peer, (first, second) in roster.items():
             try:
-                for_shares = cipher_key.agree(theirs[0])
-                for_masks = mask_key.agree(theirs[1])
+                if peer != me:
+                    agreed[peer] = cipher_key.agree(first), mask_key.agree(second)
             except ValueError:
                 raise ValueError(f"client {peer} has a low-order key") from None
-            self._pair_seeds[peer] = common.pair_seed(round, for_masks, me, peer)
+        for peer, (for_shares, for_masks) in agreed.items():
+            low, high = (me, peer) if me < peer else (peer, me)
             # With all four keys in it, two ends that see different keys cannot talk.
-            seen = (*roster[min(me, peer)], *roster[max(me, peer)])
-            names = map(client_name, sorted((me, peer)))
-            key = round.derive(b"".join((for_shares, *seen)), "shares", *names)
-            self._cipher_keys[peer] = key
-            route = round.context("shares", self.name, client_name(peer))
-            reply.append(keys.encrypt(key, share.tobytes(), route))
-        return reply
+            secret = b"".join((for_shares, *roster[low], *roster[high]))
+            names = client_name(low), client_name(high)
+            self._cipher_keys[peer] = round.derive(secret, "shares", *names)
+            self._pair_seeds[peer] = common.pair_seed(round, for_masks, me, peer)
 
     def _checked_roster(self, body: memoryview) -> dict[int, tuple[bytes, bytes]]:
         count, extra = divmod(len(body), common.ROSTER_ENTRY.size)
