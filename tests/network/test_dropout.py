@@ -90,6 +90,12 @@ def test_the_draw_follows_the_seed_and_the_call_and_spares_later_stages():
     assert set(fates(dropout, 50, stage=1)) == {(True, True)}
 
 
+def test_no_seed_picks_one_that_repeats_the_run():
+    dropout = sa.Dropout(0.5, seed=None)
+    assert fates(dropout, 200) != fates(sa.Dropout(0.5, seed=None), 200)
+    assert fates(dropout, 200) == fates(sa.Dropout(0.5, seed=dropout.seed), 200)
+
+
 def test_a_named_client_vanishes_only_in_its_stage():
     dropout = sa.Dropout(clients=[1], phase="start", stage=1)
     assert fates(dropout, 2, stage=0) == [(True, True), (True, True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -39,7 +40,7 @@ class Dropout:
     """
 
     rate: float = 0.0
-    seed: int = 0
+    seed: int | None = 0
     _: dataclasses.KW_ONLY
     server_rate: float = 0.0
     clients: _Named = ()
@@ -48,6 +49,8 @@ class Dropout:
     stage: int = 0
 
     def __post_init__(self) -> None:
+        if self.seed is None:  # Drawn once and kept, so that the run can be repeated.
+            store(self, seed=secrets.randbits(63))
         store(
             self,
             rate=fraction("The dropout rate", self.rate),
@@ -96,7 +99,7 @@ class Dropout:
         early = (START, *protocol.setup_phases)
         for role, (name, invited, rate, named) in enumerate(roles):
             if rate and stage == 0 and invited:
-                generator = np.random.default_rng([self.seed, call, role])
+                generator = np.random.default_rng([self.seed or 0, call, role])
                 draws = generator.random((max(invited) + 1, 2))[list(invited)]
                 for index in np.flatnonzero(draws[:, 0] < rate):
                     moment = draws[index, 1]
