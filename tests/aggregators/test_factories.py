@@ -122,6 +122,12 @@ def test_mean_uses_both_inner_sums(driver, weighted):
     assert mean == np.float16(200_001 / 2001 if weighted else 201 / 3)
 
 
+def test_a_weight_sum_has_its_own_measurements(driver):
+    run = driver(sa.mean_factory(weight_sum=sa.fixed_point_sum(100)), F(0))
+    mean, measured = run([1, 3], [1, 3])
+    assert (mean, measured["weight_sum"]["upper_threshold"]) == (2.5, 100)
+
+
 def test_a_sum_bounds_values_before_they_are_weighted(driver):
     mean, measured = driver(sa.mean_factory(sa.fixed_point_sum(1)), F(0))(
         [0.5, 3], [1000, 1000]

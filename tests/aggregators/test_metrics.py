@@ -52,7 +52,7 @@ def test_a_metric_that_is_finite_nowhere_is_nan(default):
 
 
 def test_bounds_by_name():
-    metrics = aggregate(sa.secure_metrics({"loss": 4}, bits=24))(2, 100)
+    metrics = aggregate(sa.secure_metrics({"loss": 4}))(2, 100)
     assert (metrics["loss"], metrics["examples"]) == (1.5, 4)
     assert metrics["secure_sum_measurements"]["upper_clipped_count"] == 1
 

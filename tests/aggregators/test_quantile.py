@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -23,6 +24,7 @@ def test_is_an_estimation_process_without_leaks():
     assert isinstance(quantile, tff.templates.EstimationProcess)
     assert str(quantile.report.type_signature) == "(float32@SERVER -> float32@SERVER)"
     assert not sa.audit(quantile.next).leaks
+    assert copy.deepcopy(quantile) == quantile
 
 
 @pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")

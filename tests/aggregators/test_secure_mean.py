@@ -140,6 +140,17 @@ def test_clipping_does_not_overflow(driver, dtype, scale):
     assert measured["clipped_count"] == 1
 
 
+def test_a_norm_beyond_float64_is_zeroed_and_counted(driver):
+    values = np.array([[1e308, 1e308], [1.7e308, 1.7e308], [0.5, 0]])
+    mean, measured = driver(sa.secure_mean(zero=None, clip=1), values[0])(values)
+    assert (mean.tolist(), measured["zeroed_count"]) == ([0.5, 0], 2)
+
+
+def test_without_thresholds_the_fallback_bound_is_reported(shared_mean):
+    mean, measured = shared_mean(1, **PLAIN)(rows(1e9, 0))
+    assert (mean, measured["upper_clipped_count"]) == (2**19, 1)
+
+
 def test_float16_is_not_clipped_by_mistake_nor_overflowed_by_weights(driver):
     value = np.array([300, 400], np.float16)
     run = driver(sa.secure_mean(zero=None, clip=1000), value)

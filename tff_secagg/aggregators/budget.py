@@ -118,11 +118,21 @@ class Budget:
         if zero != OFF:
             part = Screen(part, zero, zeroing_norm=unchanged)
         cost = Cost.gaussian(self.noise_multiplier, distribute is not None)
-        return PrivateFactory(_WithoutCounts(part), cost)
+        return PrivateFactory(Uncounted(_FloatsOnly(part)), cost)
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithoutCounts:
+class Uncounted:
+    """Keeps counts of clients, which no budget covers, from being summed."""
+
+    inner: Part
+
+    def build(self, spec: Spec) -> Step:
+        return self.inner.build(dataclasses.replace(spec, counts=False))
+
+
+@dataclasses.dataclass(frozen=True)
+class _FloatsOnly:
     inner: Part
 
     def build(self, spec: Spec) -> Step:
@@ -131,4 +141,4 @@ class _WithoutCounts:
                 "A private mean takes floats only, since integers are not clipped, but "
                 f"the type is {spec.value_type}. Cast them, or leave them out."
             )
-        return self.inner.build(dataclasses.replace(spec, counts=False))
+        return self.inner.build(spec)

@@ -119,7 +119,12 @@ class _SkellamMean:
             )
             return Output(output.state, mean, {"noise_stddev": stddev})
 
-        return Step(rotated_sum.initialize, next_fn)
+        def initialize() -> Value:
+            # The rotation's seed is public, and TFF moves it on each round. TFF would
+            # start it from the clock, which TensorFlow's deterministic mode forbids.
+            return tensors.at_server(((), np.zeros(2, np.int64)))
+
+        return Step(initialize, next_fn)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tff_secagg.aggregators import noise, tensors
@@ -22,6 +23,9 @@ MAX_BITS = _HIGH_BITS + LANE_BITS - _BLUR_BITS
 # From this width up, a bit is spent on making the step a power of two, so that whole
 # numbers and binary fractions come through exactly.
 _BINARY_STEP_BITS = 22
+# Adding this rounds a float64 to a whole number and leaves that in its lowest bits,
+# in place, where rounding and casting would take two passes and a new buffer.
+_ROUNDER = np.float64(1.5 * 2**52)
 
 
 class Rounding(enum.Enum):
@@ -64,7 +68,11 @@ class FloatCode:
         self, tensor: Tensor, factor: Tensor, rounding: Rounding
     ) -> list[Tensor]:
         """Encode ``tensor * factor``, which must be in the range."""
-        steps = rounding(tensors.times(tensor, factor / self._step))
+        steps = tensors.times(tensor, factor / self._step)
+        if rounding is Rounding.NEAREST and not self._low_bits:
+            shifted = tf.bitcast(steps + _ROUNDER, tf.int64)
+            return [shifted + (self._offset - int(_ROUNDER.view(np.int64)))]
+        steps = rounding(steps)
         if not self._low_bits:
             return [tf.cast(steps, tf.int64) + self._offset]
         base = 2**self._low_bits

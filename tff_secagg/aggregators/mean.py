@@ -150,11 +150,7 @@ class Mean:
 
 def _count(terms: Any) -> Any:
     one = tensors.as_count(terms.kept)
-    return OrderedDict(
-        terms=parts.make_terms(terms.scale, terms.weight, terms.kept),
-        weight=one,
-        flags=OrderedDict(client_count=one),
-    )
+    return OrderedDict(terms=terms, weight=one, flags=OrderedDict(client_count=one))
 
 
 def _divide(

@@ -20,9 +20,7 @@ from tff_secagg.errors import InputError
 _BOUND = 2**40
 
 
-def secure_metrics(
-    bound: float | Mapping[str, float] = _BOUND, *, bits: int = MAX_BITS
-) -> MetricsAggregator:
+def secure_metrics(bound: float | Mapping[str, float] = _BOUND) -> MetricsAggregator:
     """Return a ``metrics_aggregator`` that sums securely and then finalizes.
 
     A client whose metric is not finite is left out of that metric. The result has one
@@ -30,12 +28,12 @@ def secure_metrics(
 
     Args:
         bound: The largest size of a client's unfinalized metric, such as its summed
-            loss: one number, or numbers by name. Metrics not named get 2⁴⁰.
-        bits: Bits for each float. The default gives steps of 2⁻³³ at that bound.
+            loss: one number, or numbers by name. Metrics not named get 2⁴⁰. Floats
+            travel in steps of 2⁻⁷³ of their bound.
     """
     for value in bound.values() if isinstance(bound, Mapping) else [bound]:
         settings.positive("bound", value)
-    return MetricsAggregator(_MetricsSum(bound, FixedPointSum(_BOUND, bits=bits)))
+    return MetricsAggregator(_MetricsSum(bound))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +120,6 @@ class _MetricsSum:
     """Sums each metric over the clients where it is finite."""
 
     bound: float | Mapping[str, float]
-    total: FixedPointSum
 
     def build(self, spec: Spec) -> Step:
         if isinstance(self.bound, Mapping):
@@ -130,7 +127,7 @@ class _MetricsSum:
             bound = [self.bound.get(name, _BOUND) for name in names]
         else:
             bound = [self.bound] * len(metric_names(spec.value_type))
-        total = dataclasses.replace(self.total, bound=bound).build(
+        total = FixedPointSum(bound, bits=MAX_BITS).build(
             dataclasses.replace(spec, finite=True)
         )
 

@@ -77,6 +77,9 @@ class Quantile(tff.templates.EstimationProcess):  # type: ignore[misc]
                 value = settings.within(f"A Quantile's {name}", value, 0)
                 settings.store(self, **{name: value})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)  # Built computations cannot be pickled.
+
     @functools.cached_property
     def _process(self) -> Any:
         tracker = Tracker.of(self, CLIPPING)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import attrs
@@ -12,9 +11,10 @@ import tensorflow_privacy as tfp
 
 from tff_secagg.aggregators import parts, tensors
 from tff_secagg.aggregators.accounting import Cost, Private
+from tff_secagg.aggregators.budget import Uncounted
 from tff_secagg.aggregators.encoding import Rounding
 from tff_secagg.aggregators.fixed_point import FixedPointSum
-from tff_secagg.aggregators.parts import Part, Spec, Step
+from tff_secagg.aggregators.parts import Spec
 from tff_secagg.aggregators.tensors import Type
 from tff_secagg.errors import InputError
 
@@ -44,19 +44,11 @@ def private_query(
     return QueryFactory(query, total)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Uncounted:
-    inner: Part
-
-    def build(self, spec: Spec) -> Step:
-        return self.inner.build(dataclasses.replace(spec, counts=False))
-
-
 class QueryFactory(tff.aggregators.DifferentiallyPrivateFactory, Private):  # type: ignore[misc]
     """TFF's factory for queries, with a method ``epsilon``."""
 
     def __init__(self, query: Any, total: FixedPointSum) -> None:
-        super().__init__(query, parts.UnweightedFactory(_Uncounted(total)))
+        super().__init__(query, parts.UnweightedFactory(Uncounted(total)))
         self._accounted_query = query
         self._value_type = tff.TensorType(tf.float32.as_numpy_dtype)
 

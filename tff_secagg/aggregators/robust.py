@@ -69,10 +69,17 @@ class Screen:
             measurements = self._norms(norm.server)
             if spec.counts:
                 measurements |= parts.secure_counts(screened.flags)
+            inside = dict(output.measurements)
+            if "zeroed_count" in inside.keys() & measurements.keys() and (
+                "zeroing_norm" not in inside
+            ):  # What clipping had to drop belongs in the same count.
+                measurements["zeroed_count"] = tensors.apply(
+                    tf.add, measurements["zeroed_count"], inside.pop("zeroed_count")
+                )
             return Output(
                 parts.zip_at_server({"norm": estimate, "inner": output.state}),
                 output.result,
-                parts.merge(measurements, output.measurements),
+                parts.merge(measurements, inside),
             )
 
         return Step(initialize, next_fn)
@@ -103,7 +110,8 @@ class Screen:
             scale *= tf.where(norm > radius, radius / norm * _SHRINK, tensors.double(1))
             zeroed |= (scale <= 0) & (terms.scale > 0)  # Too large even for float64.
             flags["clipped_count"] = ~zeroed & (rounded > threshold)
-        if self.zeroing_norm is not None or not spec.finite:
+        may_overflow = any(tensor.dtype == tf.float64 for tensor in value)
+        if self.zeroing_norm is not None or not spec.finite or may_overflow:
             flags["zeroed_count"] = zeroed & (finite | tf.not_equal(terms.weight, 0))
         return OrderedDict(
             terms=parts.make_terms(
