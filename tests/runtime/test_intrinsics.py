@@ -437,3 +437,27 @@ def test_secure_select_is_refused_by_name():
 
     with sa.simulate(), pytest.raises(sa.SecAggError, match="federated_secure_select"):
         run([1, 2], [[0]] * 3)
+
+
+def test_computations_as_arguments():
+    twice = federated(
+        lambda f, x: f(f(x)), tff.FunctionType(np.int32, np.int32), np.int32
+    )
+    with sa.simulate():
+        assert twice(local(lambda x: x + 1, np.int32), 3) == 5
+        assert twice(local(lambda x: x * x, np.int32), 3) == 81
+
+
+def test_a_lazy_sequence_may_call_a_computation():
+    up_to = local(lambda n: tf.data.Dataset.range(n), np.int64)
+
+    class Lazy:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, client):
+            return up_to(client)
+
+    run = federated(tff.sequence_sum, at_clients(tff.SequenceType(np.int64)))
+    with sa.simulate():
+        assert run(Lazy()) == [0, 0, 1, 3]

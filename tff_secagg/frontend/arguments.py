@@ -15,7 +15,7 @@ import tensorflow_federated as tff
 from tff_secagg.errors import InputError
 from tff_secagg.frontend import datasets, types
 from tff_secagg.frontend.tensors import Tensor, as_tensor
-from tff_secagg.plan.graph import Spec, TensorSpec
+from tff_secagg.plan.graph import TensorSpec
 
 # A user's lazy sequence need not be safe to index from two threads.
 _indexing = threading.RLock()
@@ -40,8 +40,8 @@ class ClientValues:
         return types.spell(self.path) or "the argument"
 
     @property
-    def specs(self) -> list[Spec]:
-        return [spec for _, spec in types.leaves(self.member_type)]
+    def is_lazy(self) -> bool:
+        return not isinstance(self.members, list | tuple | dict | np.ndarray)
 
     def load(self, client: int) -> list[Tensor]:
         with _indexing:
@@ -56,6 +56,7 @@ class ClientValues:
 class Arguments:
     server: list[Tensor] = field(default_factory=list)
     clients: list[ClientValues] = field(default_factory=list)
+    functions: list[Any] = field(default_factory=list)
 
     @classmethod
     def of(cls, value: Any, type_spec: Any) -> Arguments:
@@ -83,9 +84,12 @@ class Arguments:
                     path, f"a list with one {type_spec.member} for each client", value
                 )
             self.clients.append(ClientValues(value, type_spec.member, path))
-        elif isinstance(type_spec, tff.StructType) and tff.types.contains(
-            type_spec, types.is_per_client
-        ):
+        elif isinstance(type_spec, tff.FunctionType):
+            own_type = getattr(value, "type_signature", None)
+            if own_type is None or not type_spec.is_assignable_from(own_type):
+                raise _mismatch(path, f"a computation of type {type_spec}", value)
+            self.functions.append(value)
+        elif isinstance(type_spec, tff.StructType):
             for element in _elements(value, type_spec, path):
                 self._add(*element)
         else:

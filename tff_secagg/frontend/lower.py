@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import ChainMap
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,9 @@ def fingerprint(computation: Any) -> str:
     return digest.hexdigest()
 
 
-def lower(computation: Any) -> Plan:
-    """Return the pruned plan of a computation."""
-    tracer = _Tracer()
+def lower(computation: Any, functions: Sequence[Any]) -> Plan:
+    """Return the pruned plan of a computation, given those passed as its arguments."""
+    tracer = _Tracer(functions)
     function = tracer.evaluate(_proto(computation), ChainMap())
     signature = computation.type_signature
     paths = [path for path, _ in types.leaves(signature.result, ("result",))]
@@ -50,7 +51,8 @@ def _proto(computation: Any) -> Any:
 
 
 class _Tracer:
-    def __init__(self) -> None:
+    def __init__(self, functions: Sequence[Any]) -> None:
+        self._functions = list(functions)
         self.builder = Builder()
         self.server_arguments: list[Slot] = []
         self._client_arguments = 0
@@ -63,6 +65,8 @@ class _Tracer:
                 self.argument(element, (*path, key))
                 for key, element in types.fields(type_spec)
             )
+        if isinstance(type_spec, tff.FunctionType) and self._functions:
+            return self.evaluate(_proto(self._functions.pop(0)), ChainMap())
         place = Place.CLIENTS if types.is_per_client(type_spec) else Place.SERVER
         slots = [
             self.builder.slot(spec, types.name_in(leaf), place)

@@ -34,7 +34,7 @@ def leaves(type_spec: Any, path: Path = ()) -> Iterator[tuple[Path, Spec]]:
     elif type_spec is not None:
         raise UnsupportedError(
             f"{spell(path) or 'The value'} has type {type_spec}, but only tensors, "
-            "sequences and structures of them can be passed or returned."
+            "sequences and structures of them can stand here."
         )
 
 

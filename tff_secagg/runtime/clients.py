@@ -59,7 +59,13 @@ class _Client(Party):
 
     def load(self, argument: int) -> list[Tensor]:
         assert self.client is not None
-        return self.arguments[argument].load(self.client)
+        values = self.arguments[argument]
+        if not values.is_lazy:
+            return values.load(self.client)
+        from tff_secagg.runtime.simulation import simulate  # It imports this module.
+
+        with simulate():  # It may call a computation, and our threads have no context.
+            return values.load(self.client)
 
     def send(
         self, phase: str, values: list[Tensor], slots: Sequence[Slot]

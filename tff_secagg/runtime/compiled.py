@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -53,11 +54,11 @@ _cache = cachetools.LRUCache[str, Compiled](_KEPT_COMPUTATIONS)
 _lock = threading.Lock()
 
 
-def compiled(computation: Any) -> Compiled:
-    key = fingerprint(computation)
+def compiled(computation: Any, functions: Sequence[Any] = ()) -> Compiled:
+    key = " ".join(map(fingerprint, [computation, *functions]))
     with _lock:
         if key not in _cache:
-            _cache[key] = Compiled(key, lower(computation))
+            _cache[key] = Compiled(key, lower(computation, functions))
         return _cache[key]
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -68,7 +67,7 @@ def unpack(packed: bytes) -> Any:
 
 def only_for(values: ClientValues, clients: Sequence[int]) -> ClientValues:
     """Cut a list down to one worker's clients. A lazy sequence goes as it is."""
-    if not isinstance(values.members, list | tuple | np.ndarray):
+    if values.is_lazy:
         return values
     return replace(
         values, members={client: values.members[client] for client in clients}

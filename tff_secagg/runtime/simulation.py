@@ -69,10 +69,11 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
 
     def invoke(self, comp: Any, arg: Any) -> Any:
         """Run a computation. TFF calls this."""
-        program, signature = compiled(comp), comp.type_signature
+        signature = comp.type_signature
+        arguments = Arguments.of(arg, signature.parameter)
+        program = compiled(comp, arguments.functions)
         returns_to_clients = results.has_client_values(signature.result)
         self._admit(program, returns_to_clients)
-        arguments = Arguments.of(arg, signature.parameter)
         clients = arguments.cohort_size(self.settings.default_num_clients)
         call = self._calls.get(program.key, self._first_call)
         self._calls[program.key] = call + 1
