@@ -83,7 +83,7 @@ def test_otherwise_the_command_is_named(site_packages, wheel, monkeypatch, reaso
 
 
 def test_another_version_is_left_alone(monkeypatch, capsys):
-    monkeypatch.setattr(install, "installed_tff_version", lambda: "0.86.0")
+    monkeypatch.setattr(tff_support, "installed_tff_version", lambda: "0.86.0")
     assert cli.main(["setup"]) == 1
     assert "0.86.0 is installed" in capsys.readouterr().err
 

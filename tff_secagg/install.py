@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tff_secagg.errors import SecAggError
-from tff_secagg.tff_support import TFF_VERSION, installed_tff_version
+from tff_secagg.tff_support import TFF_VERSION, installed_tff_version, require_tff
 
 NO_INSTALL_VARIABLE = "TFF_SECAGG_NO_INSTALL"
 
@@ -31,14 +31,13 @@ _WHEEL_PLATFORM = "manylinux_2_31_x86_64"
 
 def has_tff() -> bool:
     """Return whether TFF is installed; raise if it is a version that cannot be used."""
-    version = installed_tff_version()
-    if version not in (None, TFF_VERSION):
-        raise SecAggError(
-            f"tff_secagg needs TensorFlow Federated {TFF_VERSION}, but {version} is "
-            "installed. Run `pip uninstall tensorflow-federated`, then "
-            "`tff-secagg setup`."
-        )
-    return version is not None
+    if installed_tff_version() is None:
+        return False
+    try:
+        require_tff()
+    except ImportError as error:
+        raise SecAggError(str(error)) from None
+    return True
 
 
 def ensure_tff() -> None:

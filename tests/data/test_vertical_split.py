@@ -53,6 +53,14 @@ def test_a_stream_loses_no_batch_and_keeps_labels_aligned(form):
         np.testing.assert_array_equal(slices["b"], IMAGES[labels, :, 14:])
 
 
+def test_labels_are_found_beside_an_array_but_not_among_coordinates():
+    for name, labels in ("kind", LABELS), ("y", np.eye(7)):
+        _, found = vertical_split({"image": IMAGES, name: labels}, 2)
+        np.testing.assert_array_equal(found, labels)
+    slices = vertical_split({"x": [1], "y": [2], "z": [3]}, ["a", "b"])
+    assert slices["b"].tolist() == [[2, 3]]
+
+
 def test_a_stream_lasts_as_many_epochs_as_its_source():
     stream = vertical_split(Batches({"x": IMAGES}, 3), 2)
     assert len(stream) == len(list(stream)) == len(list(stream)) == 3
@@ -67,7 +75,7 @@ def test_a_stream_lasts_as_many_epochs_as_its_source():
         (IMAGES, 2, {"axis": 3}, "no axis 3"),
         ((IMAGES, LABELS), 2, {"axis": 0}, "runs over the examples"),
         ((IMAGES, LABELS[:3]), 2, {}, "same length"),
-        ({"x": IMAGES, "kind": LABELS}, 2, {}, "label="),
+        ({"x": IMAGES, "kind": LABELS, "age": LABELS}, 2, {}, "label="),
         (TABLE, {"a": ["pay"], "b": ["pay"]}, {}, "'pay' is given out 2 times"),
         (TABLE, {"a": ["ill"]}, {"label": "ill"}, "asks for column 'ill'"),
         (TABLE, {"a": []}, {}, "no columns"),

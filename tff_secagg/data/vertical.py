@@ -33,7 +33,8 @@ def vertical_split(
             owner also takes the remainder. Or a mapping from each owner to its columns,
             by name or by position.
         axis: The axis to cut, counting the examples' own as 0.
-        label: The name of the labels; by default "y" or "label" if there is one.
+        label: The name of the labels; by default "label", or the one column beside an
+            array of features.
     """
     owned = _owned_columns(owners)
 
@@ -104,7 +105,7 @@ def _unpack(batch: Any, label: str | None) -> tuple[Array, Sequence[str], Any]:
         return np.asarray(batch), (), None
     columns = aligned_arrays(batch)
     if label is None:
-        label = next((name for name in ("label", "y") if name in columns), None)
+        label = _usual_label(columns)
     elif label not in columns:
         raise InputError(f"There is no label {label!r} among {list(columns)}.")
     labels = None if label is None else columns.pop(label)
@@ -119,6 +120,15 @@ def _unpack(batch: Any, label: str | None) -> tuple[Array, Sequence[str], Any]:
     # Objects keep each column's own type, where stacking would make numbers text.
     mixed = any(array.dtype.kind not in "biuf" for array in arrays)
     return np.stack(arrays, 1, dtype=object if mixed else None), list(columns), labels
+
+
+def _usual_label(columns: Mapping[str, Array]) -> str | None:
+    if "label" in columns:
+        return "label"
+    flat = [name for name, array in columns.items() if array.ndim == 1]
+    if len(columns) != 2 or len(flat) == 2:  # In a table, "y" may be a coordinate.
+        return None
+    return next(iter(flat), "y" if "y" in columns else None)
 
 
 def _cut(
