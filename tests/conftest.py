@@ -34,5 +34,4 @@ def stock_tff():
     for child in set(psutil.Process().children()) - before:
         with contextlib.suppress(psutil.NoSuchProcess):
             if child.name() == "worker_binary":
-                child.kill()
-                child.wait()
+                child.kill()  # TFF reaps it.

@@ -401,7 +401,7 @@ def test_it_runs_inside_an_event_loop_and_starts_no_process():
     before = psutil.Process().children()
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         assert loop.run_until_complete(cell()) == (6, 6)
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_changing_the_cohort_compiles_nothing():

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python.eager import context
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from tff_secagg.errors import InputError
 from tff_secagg.frontend import datasets
@@ -29,7 +31,9 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def as_tensor(array: Any, spec: TensorSpec) -> Tensor:
-    return tf.convert_to_tensor(array, tf.as_dtype(spec.dtype))
+    # tf.constant, without the dispatch that costs more than a small client's copy.
+    array = np.asarray(array, spec.dtype)
+    return convert_to_eager_tensor(array, context.context(), tf.as_dtype(spec.dtype))
 
 
 def encode(tensors: Sequence[Tensor]) -> bytes:

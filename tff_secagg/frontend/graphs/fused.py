@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from tff_secagg.frontend.graphs import functions, protos
 from tff_secagg.plan.graph import Call, Slot
@@ -38,8 +40,9 @@ class FusedGraphs:
 
     def __call__(self, inputs: Sequence[Any], draw: int) -> Sequence[Any]:
         eager = context.context()
-        token = tf.constant(os.urandom(16).hex())
-        arguments = [*inputs, token, tf.constant(draw, tf.int64)]
+        # TensorFlow would keep the tensor of a Python integer for ever.
+        extras = os.urandom(16).hex(), np.array(draw, np.int64)
+        arguments = [*inputs, *(convert_to_eager_tensor(one, eager) for one in extras)]
         results: Sequence[Any] = execute.execute(
             self._name, self._output_count, arguments, self._attrs, eager
         )
