@@ -24,11 +24,11 @@ PAIRS = (
 )
 
 
-def run(clients: int, size: int) -> dict[str, Any]:
+def run(clients: int, size: int, runtime: str = "additive") -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "mean.npy"
         options = ("--clients", clients, "--size", size, "--repeats", 3, "--lazy")
-        result = measure("tff_case", "ours", "additive", *options, "--save", path)
+        result = measure("tff_case", "ours", runtime, *options, "--save", path)
         total = np.zeros(size)
         for client in range(clients):
             total += update(client, size)
@@ -38,8 +38,9 @@ def run(clients: int, size: int) -> dict[str, Any]:
 
 def main() -> None:
     pairs = [[run(*case) for case in pair] for pair in PAIRS]
+    on_dask = run(1_000, 1_000_000, "dask")
     long_run = measure("long_run")
-    save("growth", {"pairs": pairs, "long_run": long_run})
+    save("growth", {"pairs": pairs, "on_dask": on_dask, "long_run": long_run})
     print("| Clients × floats | Round | Growth | Peak memory |\n|---|--:|--:|--:|")
     for small, large in pairs:
         for row in (small, large):
@@ -48,6 +49,10 @@ def main() -> None:
                 f"| {row['clients']:,} × {row['size']:,} | {row['steady']:.2f} s "
                 f"| {growth} | {row['peak_bytes'] / 1e9:.2f} GB |"
             )
+    print(
+        f"| 1,000 × 1,000,000 on two Dask workers | {on_dask['steady']:.2f} s | "
+        f"| {on_dask['peak_bytes'] / 1e9:.2f} GB |"
+    )
     after = ", ".join(f"{size / 1e6:.0f}" for size in long_run["resident_bytes"])
     print(f"\nResident MB after each 100 of 500 rounds of 80 to 120 clients: {after}")
 

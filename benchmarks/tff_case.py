@@ -87,10 +87,31 @@ def stock_runtime() -> Iterator[None]:
             worker.kill()
 
 
+@contextlib.contextmanager
+def two_dask_workers() -> Iterator[None]:
+    from distributed import Client, LocalCluster
+
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
+        Client(cluster) as client,
+        sa.simulate(cluster=client),
+    ):
+        yield
+
+
+RUNTIMES = {
+    "tff": stock_runtime,
+    "additive": sa.simulate,
+    "plaintext": lambda: sa.simulate(sa.Plaintext()),
+    "dask": two_dask_workers,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=["stock", "ours", "fedavg"])
-    parser.add_argument("runtime", choices=["tff", "additive", "plaintext"])
+    parser.add_argument("runtime", choices=RUNTIMES)
     parser.add_argument("--clients", type=int, required=True)
     parser.add_argument("--size", type=int, default=0)
     parser.add_argument("--lazy", action="store_true")
@@ -99,8 +120,7 @@ def main() -> None:
     args = parser.parse_args()
 
     warnings.simplefilter("ignore", sa.LeakWarning)
-    protocol = sa.Plaintext() if args.runtime == "plaintext" else sa.Additive()
-    with stock_runtime() if args.runtime == "tff" else sa.simulate(protocol):
+    with RUNTIMES[args.runtime]():
         if args.work == "fedavg":
             run = fed_avg_round(args.clients)
         else:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from tff_secagg.tff_support import allow_deep_protos as _allow_deep_protos
 
 if TYPE_CHECKING:
+    from tff_secagg import data as data
+    from tff_secagg import sharefiles as sharefiles
     from tff_secagg.aggregators.accounting import noise_for_epsilon as noise_for_epsilon
     from tff_secagg.aggregators.accounting import total_epsilon as total_epsilon
     from tff_secagg.aggregators.central import private_mean as private_mean
@@ -65,50 +67,51 @@ if TYPE_CHECKING:
     from tff_secagg.runtime.simulation import simulate as simulate
 
 _EXPORTS = {
+    "noise_for_epsilon": "aggregators.accounting",
+    "total_epsilon": "aggregators.accounting",
+    "private_mean": "aggregators.central",
+    "distributed_private_mean": "aggregators.distributed",
+    "clip_and_zero_factory": "aggregators.factories",
+    "clipping_factory": "aggregators.factories",
+    "federated_secure_mean": "aggregators.factories",
+    "fixed_point_sum": "aggregators.factories",
+    "mean_factory": "aggregators.factories",
+    "secure_mean": "aggregators.factories",
+    "zeroing_factory": "aggregators.factories",
+    "secure_metrics": "aggregators.metrics",
+    "no_metrics": "aggregators.noisy_metrics",
+    "private_metrics": "aggregators.noisy_metrics",
+    "Quantile": "aggregators.quantile",
+    "private_query": "aggregators.query",
+    "InputError": "errors",
+    "LeakError": "errors",
+    "RoundAborted": "errors",
+    "SecAggError": "errors",
     "load_history": "experiments.plots",
     "plot_runs": "experiments.plots",
     "run_experiment": "experiments.runner",
+    "client_state": "marks",
+    "Dropout": "network",
+    "check_protocol": "network",
+    "log_sizes": "network",
+    "secure_sum": "network",
     "build_histogram": "processes.analytics",
     "build_quantiles": "processes.analytics",
     "build_share_above": "processes.analytics",
     "build_statistics": "processes.analytics",
     "build_federated_evaluation": "processes.evaluation",
     "build_fed_avg": "processes.fed_avg",
-    "audit": "runtime.compiled",
     "build_vertical_learning": "processes.vertical",
-    "client_state": "marks",
-    "LeakError": "errors",
-    "LeakWarning": "runtime.simulation",
-    "simulate": "runtime.simulation",
-    "Quantile": "aggregators.quantile",
-    "clip_and_zero_factory": "aggregators.factories",
-    "clipping_factory": "aggregators.factories",
-    "distributed_private_mean": "aggregators.distributed",
-    "federated_secure_mean": "aggregators.factories",
-    "fixed_point_sum": "aggregators.factories",
-    "mean_factory": "aggregators.factories",
-    "no_metrics": "aggregators.noisy_metrics",
-    "noise_for_epsilon": "aggregators.accounting",
-    "private_mean": "aggregators.central",
-    "private_metrics": "aggregators.noisy_metrics",
-    "private_query": "aggregators.query",
-    "secure_mean": "aggregators.factories",
-    "secure_metrics": "aggregators.metrics",
-    "total_epsilon": "aggregators.accounting",
-    "zeroing_factory": "aggregators.factories",
-    "InputError": "errors",
-    "RoundAborted": "errors",
-    "SecAggError": "errors",
-    "Dropout": "network",
-    "check_protocol": "network",
-    "log_sizes": "network",
-    "secure_sum": "network",
     "Additive": "protocols",
     "Pairwise": "protocols",
     "Plaintext": "protocols",
     "ProtocolError": "protocols",
     "Threshold": "protocols",
+    "audit": "runtime.compiled",
+    "LeakWarning": "runtime.simulation",
+    "simulate": "runtime.simulation",
 }
+_PACKAGES = ("data", "sharefiles")
 __all__ = sorted(_EXPORTS)
 
 if "tensorflow_federated" in sys.modules:
@@ -117,11 +120,11 @@ if "tensorflow_federated" in sys.modules:
 if not TYPE_CHECKING:  # Hidden from type checkers, which then notice a misspelt name.
 
     def __getattr__(name):
-        if name == "data":
-            return importlib.import_module(f"{__name__}.data")
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _EXPORTS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
 
     def __dir__():
-        return [*__all__, "data"]
+        return [*__all__, *_PACKAGES]
