@@ -122,6 +122,13 @@ def test_huge_uint64_is_clipped_at_the_top(driver):
     assert (total, measured["upper_clipped_count"]) == (5, 1)
 
 
+def test_float_overflow_is_an_error(driver):
+    run = driver(sa.fixed_point_sum(6e4), np.float16(0))
+    assert run(np.float16([3e4, 3e4]))[0] == 6e4
+    with pytest.raises(sa.SecAggError, match="does not fit float16"):
+        run(np.float16([6e4, 6e4]))
+
+
 def test_integer_overflow_is_an_error(driver):
     run = driver(sa.fixed_point_sum(), np.int32(0))
     with pytest.raises(sa.SecAggError, match="does not fit int32"):

@@ -69,6 +69,23 @@ def test_private_metrics_clip_and_release_only_what_is_named():
     assert metrics == {"loss": pytest.approx((1.5 + 2.5) / 2, rel=1e-5)}
 
 
+def test_noise_does_not_wrap_an_integer_metric():
+    counts = OrderedDict(n=tff.TensorType(np.uint8, [1000]))
+    inner = sa.private_metrics(1, {"n": 10})(lambda totals: totals)
+    computation = tff.federated_computation(
+        lambda metrics: inner(metrics), tff.FederatedType(counts, tff.CLIENTS)
+    )
+    with sa.simulate():
+        noisy = computation([{"n": np.zeros(1000, np.uint8)}] * 3)["n"]
+    assert 10 < noisy.max() < 100
+
+
+@pytest.mark.parametrize("model", [None, object, tf.keras.Sequential()])
+def test_evaluation_needs_a_tff_model(model):
+    with pytest.raises(sa.InputError, match="VariableModel"):
+        sa.secure_metrics().process(model)
+
+
 def test_private_metrics_split_the_budget():
     both = OrderedDict(a=tff.TensorType(F, [20_000]), b=tff.TensorType(F, [20_000]))
     inner = sa.private_metrics(3, {"a": 1, "b": 10})(lambda totals: totals)

@@ -7,6 +7,8 @@ import scipy.special
 import tensorflow as tf
 import tensorflow_federated as tff
 import tensorflow_privacy as tfp
+from tensorflow.python.framework import config as tensorflow_config
+from tensorflow_privacy.privacy.dp_query import nested_query
 
 import tff_secagg as sa
 from tff_secagg.aggregators import skellam
@@ -181,6 +183,37 @@ def test_a_stateful_query_runs_and_has_no_epsilon_without_an_event(driver):
         factory.epsilon(1, DELTA)
 
 
+def test_a_query_whose_noise_shrinks_has_no_epsilon():
+    class Shrinking(tfp.GaussianSumQuery):
+        def get_noised_result(self, sample_state, global_state):
+            total, state, event = super().get_noised_result(sample_state, global_state)
+            return total, state._replace(stddev=state.stddev * 0.999), event
+
+    with pytest.raises(sa.InputError, match="from round to round"):
+        sa.private_query(Shrinking(1.0, 1.0)).epsilon(1000, DELTA)
+
+
+def test_a_nested_query_pays_for_each_branch_once_its_type_is_known():
+    query = nested_query.NestedSumQuery([tfp.GaussianSumQuery(1.0, 2.0)] * 4)
+    factory = sa.private_query(query)
+    with pytest.raises(sa.InputError, match="Call create"):
+        factory.epsilon(5, DELTA)
+    factory.create([F] * 4)
+    assert factory.epsilon(5, DELTA) == pytest.approx(gaussian_epsilon(1, 5))
+
+
+def test_deterministic_mode_refuses_a_query_and_leaves_our_noise_fresh(driver):
+    tf.config.experimental.enable_op_determinism()
+    try:
+        with pytest.raises(sa.InputError, match="enable_op_determinism"):
+            sa.private_query(tfp.GaussianSumQuery(1.0, 1.0)).create(F)
+        for mean in MEANS:
+            run = driver(mean(1, 1, clip=1), ZEROS)
+            assert independent(run([ZEROS])[0], run.reset()([ZEROS])[0])
+    finally:
+        tensorflow_config.disable_op_determinism()
+
+
 def test_epsilon_is_dp_accountings():
     expected = gaussian_epsilon(2, 30)
     query = tfp.QuantileAdaptiveClipSumQuery(1.0, 2.5, 0.5, 0.2, 5 / 3, 100)
@@ -238,6 +271,12 @@ def test_too_few_clients_for_adaptive_clipping_says_what_to_change(mean):
         (lambda: sa.private_mean(1, 99).create([F, np.int64]), "floats only"),
         (lambda: sa.private_mean(1, 99).epsilon(1, 0), "delta"),
         (lambda: sa.private_mean(1, 99).epsilon(-1, DELTA), "rounds"),
+        (
+            lambda: sa.private_mean(1, 10, clip=1, zero=sa.Quantile(0.9)),
+            r"Give zero a fixed number.*zero=Quantile\(0.9, noise=2\)",
+        ),
+        (lambda: sa.total_epsilon([], 1, DELTA), "at least one"),
+        (lambda: sa.total_epsilon(sa.private_mean(1, 99), 1, DELTA), "a list"),
         (lambda: sa.private_metrics(1, {}), "clip must map"),
         (lambda: sa.private_query(object()), "sum query"),
         (lambda: sa.distributed_private_mean(1, 99, min_clients=100), "min_clients"),

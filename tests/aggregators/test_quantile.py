@@ -46,6 +46,14 @@ def test_settles_near_the_true_quantile(rng, target, private):
     assert reached == pytest.approx(target, abs=0.05)
 
 
+@pytest.mark.parametrize(("target", "norm", "way"), [(0.9, 0, -1), (0.1, np.inf, 1)])
+def test_heavy_noise_does_not_turn_the_estimate_away(target, norm, way):
+    # Noise that was cut off at 0 and 1 would outweigh even a unanimous vote.
+    quantile = sa.Quantile(target, rate=0.01, noise=0.4, expected_clients=1)
+    drift = np.log(track(quantile, [[norm]] * 400)[-1]) / (400 * 0.01)
+    assert 0 < way * drift < 0.2
+
+
 def test_noise_has_the_stated_size():
     quantile = sa.Quantile(0.5, rate=0.1, noise=3, expected_clients=40)
     steps = np.diff(np.log(track(quantile, [[0, np.inf]] * 400)))

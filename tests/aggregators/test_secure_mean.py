@@ -172,6 +172,15 @@ def test_clipped_norm_is_never_over(shared_mean, rng):
         assert 1 - 3e-6 < length(mean) <= 1
 
 
+def test_keeping_the_norm_does_not_cost_a_large_element_its_accuracy(shared_mean):
+    # Every small element rounds up, which lengthens the vector a lot.
+    small = np.full(10_000, 7000.51 * 2**-20)
+    value = np.r_[math.sqrt(1 - small @ small), small].astype(F)
+    mean, _ = shared_mean(len(value), zero=None, clip=1)([value])
+    assert length(mean) <= 1
+    assert np.abs(mean - value).max() < 1e-6
+
+
 def test_clipping_zeros(shared_mean):
     mean, measured = shared_mean(2)(np.zeros((3, 2), F))
     assert (mean.tolist(), measured["clipped_count"]) == ([0, 0], 0)
@@ -209,6 +218,13 @@ def test_counter_is_weighted_exactly_and_follows_its_client(driver):
     assert counter == round((3 * 10**12 - 7 * 2**20) / (3 + 2**20))
     (_, counter), measured = run([(F(0), 2**50)])
     assert (counter, measured["upper_clipped_count"]) == (2**40, 1)
+
+
+@pytest.mark.parametrize("weight_type", [[], [F]])
+def test_a_mean_of_integers_that_would_be_inexact_is_refused(weight_type):
+    factory = sa.secure_mean(weighted=bool(weight_type), max_integer=2**60)
+    with pytest.raises(sa.InputError, match="would not be exact"):
+        factory.create(np.int64, *weight_type)
 
 
 def test_containers_and_unknown_shapes():
@@ -272,6 +288,8 @@ def test_bad_numbers_fail_when_built(name, bad):
         ({"bits": 76}, "to 75"),
         ({"bits": 16, **PLAIN}, "needs a range"),
         ({"rounding": "up"}, "stochastic"),
+        ({"weighted": "no"}, "weighted must be True or False"),
+        ({"keep_zeroed_weight": None}, "keep_zeroed_weight must be True or False"),
         ({"clip": sa.Quantile}, "Quantile"),
     ],
 )

@@ -64,6 +64,8 @@ def total_epsilon(
     sampling_rate: float | None = None,
 ) -> float:
     """Return ε for private aggregators that all run on each round's cohort."""
+    if not isinstance(aggregators, Iterable):
+        raise InputError("aggregators must be a list of private aggregators.")
     costs = []
     for aggregator in aggregators:
         if not isinstance(aggregator, Private):
@@ -72,6 +74,8 @@ def total_epsilon(
                 "so no ε covers what it releases."
             )
         costs.append(aggregator._cost())
+    if not costs:  # An ε of zero would pass for perfect privacy.
+        raise InputError("aggregators must hold at least one private aggregator.")
     return _epsilon(costs, rounds, delta, sampling_rate)
 
 

@@ -74,25 +74,31 @@ class Budget:
                 "A private mean must clip: give clip a finite number or a Quantile."
             )
         if self.noise_multiplier and self._spent_on_votes() >= 1:
-            least = self.noise_multiplier * len(self._trackers()) ** 0.5 / 2
-            noises = " and ".join(f"{tracker.noise:g}" for tracker in self._trackers())
+            trackers = self._trackers()
+            least = self.noise_multiplier * len(trackers) ** 0.5 / 2
+            noises = " and ".join(f"{t.noise:g}" for t in trackers.values())
+            example = ", ".join(
+                f"{name}=Quantile({t.target:g}, noise={4 * least:g})"
+                for name, t in trackers.items()
+            )
             raise InputError(
                 f"With noise_multiplier={self.noise_multiplier:g}, the adaptive "
                 f"threshold would use up the whole budget: the noise on its count is "
                 f"{noises} (by default expected_clients / 20), and must be above "
-                f"{least:g}. Give clip a fixed number, give its Quantile more noise, "
-                f"as in clip=Quantile(0.5, noise={4 * least:g}), raise "
-                f"expected_clients above {20 * least:g}, or lower noise_multiplier."
+                f"{least:g}. Give {' or '.join(trackers)} a fixed number, add more "
+                f"noise, as in {example}, raise expected_clients above "
+                f"{20 * least:g}, or lower noise_multiplier."
             )
 
-    def _trackers(self) -> list[Tracker]:
-        return [t for t in (self.clip, self.zero) if isinstance(t, Tracker)]
+    def _trackers(self) -> dict[str, Tracker]:
+        thresholds = {"clip": self.clip, "zero": self.zero}
+        return {name: t for name, t in thresholds.items() if isinstance(t, Tracker)}
 
     def _spent_on_votes(self) -> float:
         """Return the share of the budget that goes on quantile votes of ±½."""
         return sum(
             (self.noise_multiplier / (2 * tracker.noise)) ** 2 if tracker.noise else 1
-            for tracker in self._trackers()
+            for tracker in self._trackers().values()
         )
 
     @property

@@ -139,12 +139,17 @@ def as_int64(tensor: Tensor) -> Tensor:
 
 
 def narrow_total(total: Tensor, dtype: Any) -> Tensor:
-    """Give a sum its values' dtype. An integer that does not fit fails the round."""
-    if dtype.is_floating or dtype == tf.int64:
-        return tf.cast(total, dtype)
-    fits = (total >= int(dtype.min)) & (total <= min(int(dtype.max), tf.int64.max))
+    """Give a sum its values' dtype. One that does not fit fails the round."""
+    narrow = tf.cast(total, dtype)
+    if dtype == total.dtype:
+        return narrow
+    if dtype.is_floating:
+        fits = tf.math.is_finite(narrow)
+    else:
+        fits = (total >= int(dtype.min)) & (total <= min(int(dtype.max), tf.int64.max))
+    wider = total.dtype.name
     return tensors.checked(
-        tf.cast(total, dtype),
+        narrow,
         tf.reduce_all(fits),
-        f"The sum does not fit {dtype.name}. Cast the values to int64 first.",
+        f"The sum does not fit {dtype.name}. Cast the values to {wider} first.",
     )

@@ -120,7 +120,8 @@ def mean_factory(
     """
     values = FixedPointSum() if value_sum is None else _sum("value_sum", value_sum)
     weights = None if weight_sum is None else _sum("weight_sum", weight_sum)
-    return parts.as_factory(Mean(values, weights, max_weight), weighted=weighted)
+    mean = Mean(values, weights, max_weight)
+    return parts.as_factory(mean, weighted=settings.flag("weighted", weighted))
 
 
 def _sum(name: str, factory: Any) -> Part:

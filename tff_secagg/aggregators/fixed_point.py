@@ -134,13 +134,13 @@ class _Layout:
             )
         layout = cls(config, spec, config.width(spec), ranges, estimators, inherits)
         for dtype, range_ in layout._tensors:
-            if dtype.is_integer and spec.max_weight is not None:
+            if dtype.is_integer and spec.wide:
                 reach = max(map(abs, range_.whole_ends()))
-                if reach > 2**48 or reach * spec.max_weight > 2**70:
+                if reach > 2**48 or reach * (spec.max_weight or 1) > 2**70:
                     raise InputError(
-                        f"The weighted mean of integers up to {reach} with weights up "
-                        f"to {spec.max_weight:g} would not be exact. Keep max_integer "
-                        "within 2**48, and its product with max_weight within 2**70."
+                        f"The mean of integers up to {reach} would not be exact. Keep "
+                        "their bound or max_integer within 2**48, and its product with "
+                        "max_weight within 2**70."
                     )
         return layout
 

@@ -168,13 +168,29 @@ def _divide(
         floats = [
             t for t, dtype in zip(exact, dtypes, strict=True) if dtype.is_floating
         ]
-        factor = tf.minimum(radius / tensors.norm(floats, 2), 1) * (1 - 2**-44)
+        short = iter(_shorten(floats, radius))
         return [
-            tensors.cast_towards_zero(wide * factor, narrow.dtype)
+            tensors.cast_towards_zero(next(short), narrow.dtype)
             if narrow.dtype.is_floating
             else narrow
-            for wide, narrow in zip(exact, mean, strict=True)
+            for narrow in mean
         ]
 
     too_long = tensors.norm(mean, 2) > radius
     return list(tf.nest.flatten(tf.cond(too_long, shortened, lambda: mean)))
+
+
+def _shorten(floats: list[Tensor], radius: Tensor) -> list[Tensor]:
+    """Take the length that rounding added off float64 tensors.
+
+    Scaling would charge a large element for the rounding of all the small ones. So each
+    element moves towards zero by the same t, for which Σ(|x| − t)² is the radius².
+    """
+    excess = tf.maximum(tensors.norm(floats, 2) ** 2 - radius**2, 0)
+    total = tensors.norm(floats, 1)
+    nonzero = double(tf.add_n([tf.math.count_nonzero(tensor) for tensor in floats]))
+    root = tf.sqrt(tf.maximum(total**2 - nonzero * excess, 0))
+    shift = tf.math.divide_no_nan(excess, total + root)
+    moved = [tensor - tf.clip_by_value(tensor, -shift, shift) for tensor in floats]
+    factor = tf.minimum(radius / tensors.norm(moved, 2), 1) * (1 - 2**-44)
+    return [tensor * factor for tensor in moved]

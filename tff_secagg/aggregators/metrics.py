@@ -80,7 +80,7 @@ class MetricsAggregator:
                 finalizers = model.finalize_metrics
                 metrics = model.initialize_metrics_state()
             else:
-                built = model()
+                built = _built(model)
                 finalizers = built.metric_finalizers()
                 metrics = built.report_local_unfinalized_metrics()
             specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, metrics)
@@ -88,6 +88,17 @@ class MetricsAggregator:
             lambda totals: self._released(_finalize(finalizers, totals)),
             inner_summation_factory=parts.UnweightedFactory(self._sum),
         ).create(tff.types.tensorflow_to_type(specs))
+
+
+def _built(model_fn: Any) -> Any:
+    is_function = callable(model_fn) and not isinstance(model_fn, tf.keras.Model)
+    model = model_fn() if is_function else None
+    if not isinstance(model, tff.learning.models.VariableModel):
+        raise InputError(
+            "model must be a function that builds a tff.learning.models.VariableModel, "
+            f"or a FunctionalModel, but is {model_fn!r}."
+        )
+    return model
 
 
 def _finalize(finalizers: Any, totals: Any) -> OrderedDict[str, Any]:

@@ -175,8 +175,13 @@ class Tracker:
     def _moved(self, estimate: Tensor, lead: Tensor, voters: Tensor = None) -> Tensor:
         """Move the estimate, given by how many the votes for "below" lead."""
         below = 0.5 + lead / (2 * tensors.double(self.expected_clients or voters))
-        below = tf.clip_by_value(below, 0, 1)
-        moved = tensors.double(estimate) * tf.exp(-self.rate * (below - self.target))
+        least, most = -self.target, 1 - self.target
+        if self.noise:
+            # Noise cut off unevenly about the target would push the estimate one way.
+            most = max(most, -least)
+            least = -most
+        excess = tf.clip_by_value(below - self.target, least, most)
+        moved = tensors.double(estimate) * tf.exp(-self.rate * excess)
         lowest = max(self.initial / _REACH, float(_FLOAT32.tiny))
         highest = min(self.initial * _REACH, float(_FLOAT32.max))
         return tf.clip_by_value(tf.cast(moved, tf.float32), lowest, highest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import attrs
@@ -50,21 +51,59 @@ class QueryFactory(tff.aggregators.DifferentiallyPrivateFactory, Private):  # ty
     def __init__(self, query: Any, total: FixedPointSum) -> None:
         super().__init__(query, parts.UnweightedFactory(Uncounted(total)))
         self._accounted_query = query
-        self._value_type = tff.TensorType(tf.float32.as_numpy_dtype)
+        self._value_type: Type | None = None
 
     def create(self, value_type: Type) -> Any:
         """Return the ``tff.templates.AggregationProcess`` for this type of value."""
+        checked = tensors.numeric_type(value_type)
+        try:
+            process = super().create(checked)
+        except RuntimeError as error:
+            if "determinism" not in str(error):
+                raise
+            # TensorFlow advises a seed, which would repeat the noise in every round.
+            raise InputError(
+                "This query draws unseeded noise, which TensorFlow forbids after "
+                "enable_op_determinism(). Leave that call out, or use private_mean."
+            ) from None
         # A nested query gives its event only for records of the right structure.
-        self._value_type = tensors.numeric_type(value_type)
-        return super().create(self._value_type)
+        self._value_type = checked
+        return process
 
     def _cost(self) -> Cost:
         query = self._accounted_query
-        template = tff.types.type_to_tf_tensor_specs(self._value_type)
-        _, _, event = query.get_noised_result(
-            query.initial_sample_state(template), query.initial_global_state()
-        )
-        return Cost(_with_python_numbers(event))
+        try:
+            empty = query.initial_sample_state(
+                tf.TensorSpec([])
+                if self._value_type is None
+                else tff.types.type_to_tf_tensor_specs(self._value_type)
+            )
+            _, state, first = query.get_noised_result(
+                empty, query.initial_global_state()
+            )
+        except (TypeError, ValueError) as error:
+            if self._value_type is not None:
+                raise
+            raise InputError(
+                "This query's cost depends on the structure of its records. Call "
+                "create, or build the learning process, before asking for ε."
+            ) from error
+        _, _, second = query.get_noised_result(empty, state)
+        first, second = _with_python_numbers([first, second])
+        if not _alike(first, second):
+            raise InputError(
+                f"This query's cost changes from round to round, from {first} to "
+                f"{second}. Compose each round's event with dp_accounting instead."
+            )
+        return Cost(first)
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """Whether two events differ by no more than float32's rounding."""
+    ours, theirs = (tf.nest.flatten(event) for event in (first, second))
+    return len(ours) == len(theirs) and all(
+        math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _with_python_numbers(event: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_secagg.aggregators import parts, tensors
+from tff_secagg.aggregators import parts, settings, tensors
 from tff_secagg.aggregators.parts import Batch, Limit, Output, Part, Shared, Spec, Step
 from tff_secagg.aggregators.tensors import Tensor, Value
 from tff_secagg.aggregators.thresholds import OFF, Threshold
@@ -40,6 +40,9 @@ class Screen:
     clips: bool = False
     zeroing_norm: Callable[[Tensor], Tensor] | None = None
     keep_zeroed_weight: bool = False
+
+    def __post_init__(self) -> None:
+        settings.flag("keep_zeroed_weight", self.keep_zeroed_weight)
 
     def build(self, spec: Spec) -> Step:
         limits = self.threshold != OFF and (self.clips or spec.limit is Limit.NOTHING)

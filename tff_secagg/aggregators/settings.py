@@ -50,6 +50,13 @@ def whole(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
     return int(checked)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return a setting that must be true or false."""
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
+
+
 def store(config: object, **checked: Any) -> None:
     """Put checked values in place of the given ones, in a frozen dataclass."""
     for name, value in checked.items():

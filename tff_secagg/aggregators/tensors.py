@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -138,7 +139,11 @@ def _euclidean(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def cast_nearest(tensor: Tensor, dtype: Any) -> Tensor:
-    return tf.cast(tf.math.rint(tensor) if dtype.is_integer else tensor, dtype)
+    """Narrow a float64 tensor. Integers stop at their dtype's ends, and never wrap."""
+    if dtype.is_integer:
+        highest = math.nextafter(int(dtype.max) + 1, 0)
+        tensor = tf.clip_by_value(tf.math.rint(tensor), float(dtype.min), highest)
+    return tf.cast(tensor, dtype)
 
 
 def cast_towards_zero(tensor: Tensor, dtype: Any) -> Tensor:
