@@ -38,6 +38,13 @@ def test_each_panel_draws_the_runs_that_have_its_columns(runs):
     assert [text.get_text() for text in figure.legends[0].texts] == runs
 
 
+def test_metrics_saved_again_by_a_spreadsheet(tmp_path):
+    run = make_run(tmp_path / "run", "Round;test_accuracy;note\r\n1;0,25;good\r\n")
+    assert sa.load_history(run).to_dict("records") == [
+        {"round": 1, "test_accuracy": 0.25, "note": "good"}
+    ]
+
+
 def test_labels_are_not_read_as_formulas(runs):
     figure = sa.plot_runs({r"$\bad$": sa.load_history(runs[0])})
     assert figure._repr_png_().startswith(b"\x89PNG")

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from distributed import LocalCluster
 
 import tff_secagg as sa
 from tff_secagg.cli import main
@@ -96,6 +97,22 @@ def test_a_stored_run_of_the_first_format_opens_and_resumes(tmp_path, capsys):
     assert history.epsilon.iloc[-1] == pytest.approx(epsilon)
     assert f"ε = {epsilon:.4g} at δ = 1e-05" in capsys.readouterr().out
     assert not any(name.startswith("train_") or "_count" in name for name in history)
+
+
+def test_a_dask_cluster_gives_the_same_model(tmp_path):
+    flags = ["--data", TABLE, "--rounds", 2, "--faults", "nan"]
+    with LocalCluster(
+        n_workers=1,
+        processes=False,
+        host="127.0.0.1",
+        protocol="tcp://",
+        dashboard_address="127.0.0.1:0",
+    ) as cluster:
+        address = cluster.scheduler_address
+        assert train(*flags, "--out", tmp_path / "there", "--scheduler", address) == 0
+        assert cluster.scheduler.n_tasks > 0
+    assert train(*flags, "--out", tmp_path / "here") == 0
+    assert weights(tmp_path / "there") == weights(tmp_path / "here")
 
 
 def test_distributed_noise_meets_a_target_epsilon(tmp_path):

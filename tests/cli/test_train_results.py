@@ -42,15 +42,15 @@ def test_additive_and_plaintext_give_the_same_bits(train, clean):
 
 @pytest.mark.parametrize("protocol", ["additive", "threshold", "pairwise"])
 def test_a_fifth_of_the_clients_may_drop_out(train, protocol):
-    history, _ = train("--protocol", protocol, "--dropout", "0.2")
+    history, _ = train("--protocol", protocol, "--dropout", "0.2", "--rounds", "30")
     assert accuracy(history) > 0.93
     assert 15 < history.contributors.mean() < 18.5
     assert not history.aborted.any()
 
 
 def test_faulty_clients_break_plain_fed_avg_and_not_ours(train, clean):
-    history, _ = train("--faults", "nan,1e6")
-    assert abs(accuracy(history) - accuracy(clean[0])) <= 0.02
+    history, _ = train("--faults", "nan,1e6", "--rounds", "30")
+    assert abs(accuracy(history) - accuracy(clean[0][:30])) <= 0.02
     assert set(history.zeroed_count) == {2}
     plain, _ = train("--faults", "nan,1e6", "--plain", "--rounds", "2")
     assert accuracy(plain) < 0.2

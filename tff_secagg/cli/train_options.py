@@ -11,7 +11,7 @@ from typing import Any
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Add every flag. Defaults come later, since a resumed run brings its own."""
     add = parser.add_argument_group("run").add_argument
-    add("--rounds", type=_count, metavar="N", help="default: 30")
+    add("--rounds", type=_count, metavar="N", help="default: 50, or 30 if vertical")
     add("--seed", type=_seed, metavar="S", help="default: 0")
     add("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add("--resume", action="store_true", help="continue the run in --out")

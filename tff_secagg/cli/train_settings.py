@@ -47,7 +47,8 @@ def complete(args: argparse.Namespace, stored: Mapping[str, Any]) -> None:
     """Fill in flags that were not given, from the stored run or else by default."""
     _fill(args, **{name: stored.get(name) for name in (*_SETTINGS, *_NOTES)})
     _refuse_conflicts(args)
-    _fill(args, seed=0, rounds=30, evaluate_every=1, checkpoint_every=1, ignore=[])
+    _fill(args, seed=0, evaluate_every=1, checkpoint_every=1, ignore=[])
+    _fill(args, rounds=30 if args.vertical else 50)
     _fill(args, dropout=0.0, min_clients=min(3, args.vertical or 3))
     if not args.plain:
         _fill(args, protocol="additive")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tff_secagg.atomic import atomic_path
+from tff_secagg.atomic import write_bytes
 from tff_secagg.errors import InputError
 from tff_secagg.npz import read_npz
 
@@ -38,8 +39,9 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     }
     members = {f"{i}": array for i, array in enumerate(checkpoint.arrays.values())}
     members["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    with atomic_path(path) as partial:
-        np.savez(partial, sha256=_digest(members), **members)
+    archive = io.BytesIO()  # On a full disk, NumPy would leave its ZIP file open.
+    np.savez(archive, sha256=_digest(members), **members)
+    write_bytes(path, archive.getvalue())
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

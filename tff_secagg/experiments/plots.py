@@ -31,6 +31,7 @@ _PANELS = {
     "Bytes per client": {"upload_bytes": "upload", "download_bytes": "download"},
     "Privacy spent": {"epsilon": "ε"},
 }
+_KNOWN_COLUMNS = {"round"}.union(*_PANELS.values())
 _STYLES = ("-", "--")
 
 
@@ -42,15 +43,29 @@ def load_history(run: _PathLike) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{run} is not a run folder: there is no {METRICS} in it.")
     text = decode_text(path.read_bytes(), path)
+    # A spreadsheet may have saved it again, in its own way and with notes added.
+    separator = max(",;\t", key=text.partition("\n")[0].count)
     try:
-        history = pd.read_csv(io.StringIO(text), float_precision="round_trip")
-        history = history.dropna(how="all").rename(columns=str.strip)
-        history = history.apply(pd.to_numeric)
+        history = pd.read_csv(
+            io.StringIO(text),
+            decimal="," if separator == ";" and "." not in text else ".",
+            sep=separator,
+            float_precision="round_trip",
+        )
+        history = history.dropna(how="all").rename(columns=_column_name)
+        known = [name for name in history if name in _KNOWN_COLUMNS]
+        history[known] = history[known].apply(pd.to_numeric)
     except ValueError as error:
-        raise InputError(f"{path} is not a table of numbers ({error}).") from None
+        reason = str(error).strip()
+        raise InputError(f"{path} is not a table of numbers ({reason}).") from None
     if "round" not in history:
-        raise InputError(f"{path} has no column called round.")
+        raise InputError(f"{path} has no column called round in its first line.")
     return history
+
+
+def _column_name(header: str) -> str:
+    usual = header.strip().lower()
+    return usual if usual in _KNOWN_COLUMNS else header
 
 
 def plot_runs(runs: _PathLike | Sequence[_PathLike] | Mapping[str, Any]) -> Figure:
