@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tff_secagg.crypto.prg import Prg
-from tff_secagg.crypto.ring import MixedRing, Ring, from_residues, remainder
+from tff_secagg.crypto.ring import (
+    MixedRing,
+    Ring,
+    SplitRing,
+    fastest_ring,
+    from_residues,
+    remainder,
+)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 moduli = st.one_of(
@@ -36,7 +43,7 @@ def test_arithmetic_equals_pythons(modulus, data):
         assert ring.reduce(total).tolist() == expected
 
 
-@pytest.mark.parametrize("count", [0, 1, 7, 8, 64, 65, 1024])
+@pytest.mark.parametrize("count", [0, 1, 7, 8, 64, 65, 1024, 2115])
 def test_every_width_packs_tightly_and_drops_the_garbage_above_it(count):
     for width in range(65):
         ring = Ring(2**width)
@@ -47,6 +54,38 @@ def test_every_width_packs_tightly_and_drops_the_garbage_above_it(count):
         out = np.full(count, 0xFFFFFFFF, ring.dtype)
         ring.unpack(data, out)
         assert out.tolist() == [value % 2**width for value in values.tolist()]
+
+
+@pytest.mark.parametrize("count", [25, 64, 2115])
+@pytest.mark.parametrize("width", SplitRing.WIDTHS)
+def test_split_lanes_carry_borrow_and_pack(width, count):
+    ring, modulus = SplitRing(width), 2**width
+    edges = [0, 1, 2**32 - 1, 2**32, modulus - 1]
+    a, b = np.random.default_rng(width).integers(0, modulus, (2, count))
+    a[:25], b[:25] = np.repeat(edges, 5), np.tile(edges, 5)
+    total, other, out = (ring.empty(count) for _ in range(3))
+    for operation, sign in (ring.add, 1), (ring.subtract, -1):
+        ring.store(total, slice(None), a, modulus - 1)
+        ring.store(other, slice(None), b, modulus - 1)
+        operation(total, other)
+        data = packed(ring, total)
+        assert len(data) == math.ceil(count * width / 8)
+        ring.unpack(data, out)
+        assert ring.reduce(out).tolist() == ((a + sign * b) % modulus).tolist()
+
+
+@pytest.mark.parametrize("count", [1, 17, 70_001])
+@pytest.mark.parametrize("modulus", [2**28, 2**38, 2**48, 2**64, 1001])
+def test_masks_are_the_same_however_they_are_applied(modulus, count):
+    ring, seeds = fastest_ring(modulus), [bytes(32), b"\1" * 32]
+    total, samples = np.zeros_like(ring.empty(count)), []
+    ring.apply_masks(total, [(True, Prg(seeds[0])), (False, Prg(seeds[1]))])
+    for seed in seeds:
+        ring.sample(Prg(seed), sample := ring.empty(count))
+        samples.append(ring.reduce(sample).astype(object))
+    assert (
+        ring.reduce(total).astype(object) == (samples[0] - samples[1]) % modulus
+    ).all()
 
 
 @seeded
@@ -63,8 +102,8 @@ def test_mixed_ring_gives_each_element_its_own_width(widths):
 # Taking a 32- or 64-bit word modulo these would favour the lowest values twofold.
 @pytest.mark.parametrize("modulus", [3, 5, 2**8 + 1, 3 * 2**30, 3 * 2**62, 2**40])
 def test_samples_are_uniform(modulus):
-    ring = Ring(modulus)
-    values = np.empty(60_000, ring.dtype)
+    ring = fastest_ring(modulus)
+    values = ring.empty(60_000)
     ring.sample(Prg(bytes(32)), values)
     bins = min(modulus, 768)
     counts = np.bincount([v * bins // modulus for v in ring.reduce(values).tolist()])

@@ -18,8 +18,10 @@ def test_any_threshold_of_shares_gives_the_secret(prime):
         assert rebuilt.tolist() == secrets.tolist()
 
 
-def test_a_high_degree_does_not_overflow():
-    prime, secrets = 2**32 - 5, np.array([2**32 - 6, 3], np.uint32)
+@pytest.mark.parametrize("prime", [401, 2**19 - 1, 2**31 - 1, 2**32 - 5])
+@pytest.mark.parametrize("length", [2, 100])
+def test_a_high_degree_does_not_overflow(prime, length):
+    secrets = np.resize(np.array([prime - 1, 3], np.uint32), length)
     shares = shamir.split(secrets, 400, 223, prime)
     rebuilt = shamir.interpolate(range(178, 401), shares[177:], prime)
     assert rebuilt.tolist() == secrets.tolist()
@@ -34,8 +36,12 @@ def test_interpolation_follows_a_known_polynomial():
         assert shamir.interpolate([2, 4, 9], shares, 101, at) == [polynomial(at)]
 
 
-def test_fewer_shares_are_jointly_uniform():
-    shares = shamir.split(np.full(20_000, 3, np.uint32), 5, 3, 7)
+@pytest.mark.parametrize("length", [20, 20_000])
+def test_fewer_shares_are_jointly_uniform(length):
+    secrets = np.full(length, 3, np.uint32)
+    shares = np.hstack(
+        [shamir.split(secrets, 5, 3, 7) for _ in range(20_000 // length)]
+    )
     for first, second in itertools.combinations(shares, 2):
         counts = np.bincount(first * 7 + second, minlength=49)
         assert stats.chisquare(counts).pvalue > 1e-9

@@ -82,7 +82,13 @@ def test_a_lost_batch_can_be_run_again_under_fresh_masks():
     with pytest.raises(sa.SecAggError, match="Client 0 would be counted twice"):
         session.merge(lost)
     assert session.release()[1] == 6
-    assert not sa.Pairwise().reusable_batches
+
+
+def test_a_client_whose_masks_are_fixed_goes_into_one_batch_only():
+    session = start(sa.Pairwise())
+    session.batch([0, 1, 2])
+    with pytest.raises(sa.SecAggError, match="Client 2 is in a batch already"):
+        session.batch([2, 3])
 
 
 def test_misuse_is_refused():

@@ -55,7 +55,7 @@ def test_agrees_with_a_plain_search_through_scipy(n, c, r, lying):
         (sa.Pairwise(), 49, (48, 25)),
         (sa.Pairwise(dropout=0.7), 20, (19, 6)),
         (sa.Pairwise(corrupt=0.7), 20, (19, 15)),
-        (sa.Pairwise(lying_server=True), 20, (19, 12)),
+        (sa.Pairwise(lying_server=True), 20, (19, 14)),
         (sa.Pairwise(neighbours=20), 100, (20, 11)),
         (sa.Pairwise(neighbours=20, threshold=3), 6, (5, 3)),
         (sa.Pairwise(threshold=7), 100, (99, 7)),

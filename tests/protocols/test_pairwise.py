@@ -21,11 +21,11 @@ LOW_ORDER_KEYS = [
 class Stage:
     """Runs a round until the server has opened ``phase`` for client 0."""
 
-    def __init__(self, phase, min_clients=3):
-        protocol = sa.Pairwise(threshold=4)
-        self.round = Round(protocol, [Segment("x", (4,), 9)], range(6), min_clients)
+    def __init__(self, phase, min_clients=3, protocol=None, clients=6):
+        protocol, invited = protocol or sa.Pairwise(threshold=4), range(clients)
+        self.round = Round(protocol, [Segment("x", (4,), 9)], invited, min_clients)
         self.server = protocol.server(self.round, "server 0")
-        self.clients = [protocol.client(self.round, f"client {i}") for i in range(6)]
+        self.clients = [protocol.client(self.round, f"client {i}") for i in invited]
         self.vector = self.round.layout.encode(0, [np.arange(4)])
         for current in protocol.phases:
             if current == "upload":
@@ -141,6 +141,24 @@ def test_no_server_gets_both_secrets_of_a_client():
     assert stage.tell()
     with pytest.raises(sa.ProtocolError, match="replay"):
         stage.tell(struct.pack("<I", 1))
+
+
+@pytest.mark.parametrize(
+    ("protocol", "exposed"),
+    [(sa.Pairwise(threshold=12), True), (sa.Pairwise(0, lying_server=True), False)],
+)
+def test_different_stories_do_not_win_the_keys_of_a_clients_peers(protocol, exposed):
+    """Client 0 may mask with just these peers, so their keys would expose it."""
+    stage = Stage("unmask", protocol=protocol, clients=20)
+    threshold = protocol.neighbourhood(20).threshold
+    shares = dict.fromkeys(range(1, threshold), 0)
+    for holder, client in enumerate(stage.clients):
+        wanted = sorted(shares.keys() - {holder}, key=shares.get)[: 20 - threshold]
+        story = struct.pack(f"<{len(wanted)}I", *wanted)
+        assert client.deliver(stage.server.message(client.name, "unmask", story))
+        for peer in wanted:
+            shares[peer] += 1
+    assert (min(shares.values()) >= threshold) == exposed
 
 
 def test_masks_serve_one_upload():

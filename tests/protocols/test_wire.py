@@ -47,7 +47,7 @@ def changing_upload(change):
         (lambda p: b"", "too short"),
         (lambda p: p[:-1], "bytes where"),
         (lambda p: p + bytes(10**5), "bytes where"),
-        (lambda p: b"\x02" + p[1:], "version 2"),
+        (lambda p: b"\x63" + p[1:], "version 99"),
         (lambda p: p[:1] + b"\x09" + p[2:], "another phase"),
         (lambda p: p[:2] + bytes(14) + p[16:], "another session"),
         (lambda p: p[:16] + b"\x03" + p[17:], "another sender"),
@@ -178,7 +178,7 @@ def test_whatever_unpacks_is_the_one_encoding_of_a_vector(modulus, size, seed):
         assert b"".join(vector.pack()) == data
 
 
-def test_version_1_of_the_format_is_unchanged():
+def test_the_format_changes_only_with_its_version():
     """Whoever changes the layout of a message must also raise ``wire.VERSION``."""
     widths = [1, 5, 12, 28, 38, 64]
     segments = [Segment("x", (n,), modulus=2**w) for w in widths for n in (2, 2**17)]
@@ -186,9 +186,9 @@ def test_version_1_of_the_format_is_unchanged():
     round = Round(sa.Plaintext(), segments, range(8), 3)
     client = sa.Plaintext().client(round, "client 7")
     (message,) = client.upload(round.layout.expand(bytes(32)))
-    assert wire.VERSION == 1
-    assert message.payload[:2] + message.payload[16:24] == b"\1\0\7\0\0\0\0\0\0\x80"
+    assert wire.VERSION == 2
+    assert message.payload[:2] + message.payload[16:24] == b"\2\0\7\0\0\0\0\0\0\x80"
     assert (
         hashlib.sha256(message.body).hexdigest()[:32]
-        == "f1310e358668276851fe32fb67786fda"
+        == "201e2bd8e67241a66d11a17661c64c6e"
     )

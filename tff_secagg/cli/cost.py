@@ -65,7 +65,7 @@ def add_parser(subparsers: Any) -> None:
         "--lying-server",
         action="store_true",
         default=None,
-        help="pairwise: withstand a server that lies about dropouts",
+        help="pairwise: size for a server that lies about dropouts",
     )
     parser.set_defaults(run=run)
 

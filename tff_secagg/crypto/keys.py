@@ -28,6 +28,10 @@ class KeyPair:
         self._private = x25519.X25519PrivateKey.from_private_bytes(secret)
         self.public = self._private.public_key().public_bytes_raw()
 
+    def __reduce__(self) -> tuple[type[KeyPair], tuple[bytes]]:
+        """Lets a client travel to a worker, which a key object cannot do."""
+        return KeyPair, (self._private.private_bytes_raw(),)
+
     def agree(self, public: bytes) -> bytes:
         """Returns the shared secret. Raises ValueError for a low-order key."""
         return self._private.exchange(x25519.X25519PublicKey.from_public_bytes(public))

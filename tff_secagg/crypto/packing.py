@@ -7,6 +7,8 @@ go in planes of 4, 2 and 1 instead, which NumPy can fold eight values at a time.
 
 Widths that nearly fill a lane, such as 28 of 32 bits, have a faster way: the last
 values are dealt out into the spare high bits of all the others.
+
+A long vector is packed in two parts, so that the first is a multiple of 64.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _BITS = (1 << np.arange(8, dtype=np.uint8))[:, None]
+_LONG = 2048
 
 
 @functools.cache
@@ -35,11 +38,14 @@ def _byte_planes(width: int) -> tuple[tuple[int, np.dtype[Any]], ...]:
 
 def pack(values: Array, width: int) -> list[Array]:
     """Returns buffers that, joined, hold the low ``width`` bits of each value."""
-    if (shifts := _deal(values, width)) is not None:
-        rows = values.reshape(len(shifts) + 1, -1)
-        hosts = rows[-1] >> shifts
-        hosts <<= values.dtype.type(width)
-        hosts |= rows[:-1] & values.dtype.type((1 << width) - 1)
+    if cut := _cut(values):
+        return pack(values[:cut], width) + pack(values[cut:], width)
+    if deal := _deal(values, width):
+        low, shifts = deal
+        rows = values.view("<u8").reshape(len(shifts) + 1, -1)
+        hosts = rows[-1] << shifts
+        hosts &= ~low
+        hosts |= rows[:-1] & low
         return [hosts]
     parts = [_plane(values, offset, dtype) for offset, dtype in _byte_planes(width)]
     if width % 8:
@@ -49,13 +55,18 @@ def pack(values: Array, width: int) -> list[Array]:
 
 def unpack(data: memoryview, width: int, out: Array) -> None:
     """Fills ``out`` from ``data``, which must be just long enough."""
-    if (shifts := _deal(out, width)) is not None:
-        rows = out.reshape(len(shifts) + 1, -1)
-        hosts = np.frombuffer(data, out.dtype).reshape(len(shifts), -1)
-        np.right_shift(hosts, out.dtype.type(width), out=rows[:-1])
-        rows[:-1] <<= shifts
+    if cut := _cut(out):
+        unpack(data[: cut * width // 8], width, out[:cut])
+        unpack(data[cut * width // 8 :], width, out[cut:])
+        return
+    if deal := _deal(out, width):
+        low, shifts = deal
+        rows = out.view("<u8").reshape(len(shifts) + 1, -1)
+        hosts = np.frombuffer(data, "<u8").reshape(len(shifts), -1)
+        np.bitwise_and(hosts, ~low, out=rows[:-1])
+        rows[:-1] >>= shifts
         np.bitwise_or.reduce(rows[:-1], out=rows[-1])
-        np.bitwise_and(hosts, out.dtype.type((1 << width) - 1), out=rows[:-1])
+        np.bitwise_and(hosts, low, out=rows[:-1])
         return
     count, whole = len(out), width // 8
     for offset, dtype in _byte_planes(width):
@@ -66,18 +77,26 @@ def unpack(data: memoryview, width: int, out: Array) -> None:
         out.fill(0)
 
 
-def _deal(values: Array, width: int) -> Array | None:
-    """If values can be dealt out, the lowest bit that each row of hosts takes."""
-    spare = 8 * values.itemsize - width
+def _cut(values: Array) -> int:
+    """Where the second part begins, or 0 if there is none."""
+    count = len(values)
+    return count - count % 64 if count > _LONG and count % 64 else 0
+
+
+def _deal(values: Array, width: int) -> tuple[np.uint64, Array] | None:
+    """If values can be dealt out: their bits in a 64-bit word, and each row's shift."""
+    lane = 8 * values.itemsize
+    spare = lane - width
     if len(values) % 64 or not len(values) or not 0 < spare < width or width % spare:
         return None
-    return np.arange(0, width, spare, dtype=values.dtype)[:, None]
+    low = (2**width - 1) * ((2**64 - 1) // (2**lane - 1))
+    return np.uint64(low), np.arange(width, 0, -spare).astype(np.uint64)[:, None]
 
 
 def _plane(values: Array, offset: int, dtype: np.dtype[Any]) -> Array:
     if offset:
         values = values >> values.dtype.type(8 * offset)
-    return values.astype(dtype)
+    return values.astype(dtype, copy=False)
 
 
 def _set_plane(out: Array, offset: int, plane: Array) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 SEED_BYTES = 32
 # Never written, so all its pages are one page of zeros, which stays in the cache.
 _ZEROS = memoryview(mmap.mmap(-1, 1 << 20, access=mmap.ACCESS_COPY))
+_CHUNK_BYTES = 1 << 18  # So much of a vector and of a mask stay in the cache together.
 
 
 def new_seed() -> bytes:
@@ -33,3 +36,17 @@ class Prg:
             self._encrypt_into(_ZEROS, rest)
             rest = rest[len(_ZEROS) :]
         self._encrypt_into(_ZEROS[: len(rest)], rest)
+
+
+def add_streams(total: NDArray[Any], streams: Sequence[tuple[bool, Prg]]) -> None:
+    """Adds to ``total``, or else subtracts, what each ``fill`` would give."""
+    chunks = -(-total.nbytes // _CHUNK_BYTES)
+    step = 16 * -(-len(total) // (16 * chunks))
+    scratch = np.empty(step, total.dtype)
+    for start in range(0, len(total), step):
+        part = total[start : start + step]
+        mask = scratch[: len(part)]
+        zeros, mask_bytes = _ZEROS[: mask.nbytes], mask.data.cast("B")
+        for added, prg in streams:
+            prg._encrypt_into(zeros, mask_bytes)
+            (np.add if added else np.subtract)(part, mask, part)

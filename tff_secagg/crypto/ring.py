@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_secagg.crypto import packing
 from tff_secagg.crypto.packing import Array
-from tff_secagg.crypto.prg import Prg, new_seed
+from tff_secagg.crypto.prg import Prg, add_streams, new_seed
 
 
 class Ring:
@@ -28,10 +28,20 @@ class Ring:
         self.dtype: np.dtype[Any] = np.dtype("<u4" if self.width <= 32 else "<u8")
         self._mask = self.dtype.type((1 << self.width) - 1)
         self._modulus = self.dtype.type(0 if self.wraps else modulus)
+        self._has_spare_bit = self.width < 8 * self.dtype.itemsize
+
+    def empty(self, count: int) -> Array:
+        """Returns room for ``count`` elements."""
+        return np.empty(count, self.dtype)
+
+    def store(self, out: Array, where: slice, values: Array, largest: int) -> None:
+        """Puts integers from 0 to ``largest`` into a part of ``out``."""
+        fits = self.wraps or largest < self.modulus
+        out[where] = values if fits else remainder(values, self.modulus)
 
     def random(self, count: int) -> Array:
         """Returns exactly uniform, reduced elements from fresh OS entropy."""
-        out = np.empty(count, self.dtype)
+        out = self.empty(count)
         self.sample(Prg(new_seed()), out)
         return self.reduce(out)
 
@@ -49,10 +59,24 @@ class Ring:
             out[rejected] = again
             rejected = rejected[again >= self._modulus]
 
+    def apply_masks(self, total: Array, masks: Sequence[tuple[bool, Prg]]) -> None:
+        """Adds to ``total``, or else subtracts, a sample from each generator."""
+        if self.wraps and total.dtype == self.dtype:
+            add_streams(total, masks)
+            return
+        mask = np.empty_like(total)
+        for added, prg in masks:
+            self.sample(prg, mask)
+            (self.add if added else self.subtract)(total, mask)
+
     def add(self, total: Array, values: Array) -> None:
         """``total += values``."""
         if self.wraps:
             total += values
+        elif self._has_spare_bit:
+            total += values
+            # Where the sum is below the modulus, this difference wraps and is huge.
+            np.minimum(total, total - self._modulus, out=total)
         else:
             self.subtract(total, self._modulus - values)
 
@@ -60,6 +84,9 @@ class Ring:
         """``total -= values``."""
         if self.wraps:
             total -= values
+        elif self._has_spare_bit:
+            total -= values
+            np.minimum(total, total + self._modulus, out=total)
         else:
             borrowed = (total < values).astype(self.dtype)
             borrowed *= self._modulus
@@ -67,7 +94,7 @@ class Ring:
             total += borrowed
 
     def reduce(self, values: Array) -> Array:
-        """Brings the results of this ring's operations into [0, modulus)."""
+        """Returns the results of this ring's operations as integers in its range."""
         if self.wraps:
             values &= self._mask
         return values
@@ -80,6 +107,67 @@ class Ring:
 
     def unpack(self, data: memoryview, out: Array) -> None:
         packing.unpack(data, self.width, out)
+
+
+class SplitRing(Ring):
+    """Widths of 33 to 48 bits, kept as all the low 32 bits, then all the high ones.
+
+    Next to 64-bit lanes it takes up to 3/8 less keystream, and is nearly packed.
+    """
+
+    WIDTHS = range(33, 49)
+
+    def __init__(self, width: int) -> None:
+        super().__init__(2**width)
+        self._high = np.dtype("<u1" if width <= 40 else "<u2")
+        self._bytes = 4 + self._high.itemsize
+
+    def _halves(self, values: Array) -> tuple[Array, Array]:
+        cut = len(values) // self._bytes * 4
+        return values[:cut].view("<u4"), values[cut:].view(self._high)
+
+    def empty(self, count: int) -> Array:
+        return np.empty(count * self._bytes, np.uint8)
+
+    def store(self, out: Array, where: slice, values: Array, largest: int) -> None:
+        low, high = self._halves(out)
+        low[where] = values
+        is_narrow = largest < 2**32 or values.itemsize <= 4
+        high[where] = 0 if is_narrow else values >> values.dtype.type(32)
+
+    def add(self, total: Array, values: Array) -> None:
+        (low, high), (other_low, other_high) = self._halves(total), self._halves(values)
+        low += other_low
+        high += other_high
+        high += (low < other_low).view(np.uint8)
+
+    def subtract(self, total: Array, values: Array) -> None:
+        (low, high), (other_low, other_high) = self._halves(total), self._halves(values)
+        high -= (low < other_low).view(np.uint8)
+        high -= other_high
+        low -= other_low
+
+    def reduce(self, values: Array) -> Array:
+        low, high = self._halves(values)
+        joined = high.astype(self.dtype)
+        joined <<= np.uint64(32)
+        joined |= low
+        return super().reduce(joined)
+
+    def pack(self, values: Array) -> list[Array]:
+        low, high = self._halves(values)
+        return [low, *packing.pack(high, self.width - 32)]
+
+    def unpack(self, data: memoryview, out: Array) -> None:
+        low, high = self._halves(out)
+        out.data[: low.nbytes] = data[: low.nbytes]
+        packing.unpack(data[low.nbytes :], self.width - 32, high)
+
+
+def fastest_ring(modulus: int) -> Ring:
+    ring = Ring(modulus)
+    splits = ring.wraps and ring.width in SplitRing.WIDTHS
+    return SplitRing(ring.width) if splits else ring
 
 
 class MixedRing(Ring):
@@ -113,13 +201,19 @@ def remainder(values: Array, modulus: int) -> Array:
         return values.astype(np.uint64) & np.uint64(modulus - 1)
     if values.dtype.kind == "i" and modulus < 2**63:
         return np.mod(values.astype(np.int64), modulus).view(np.uint64)
-    wide, divisor = values.astype(np.uint64, copy=False), np.uint64(modulus)
+    wide = values.astype(np.uint64, copy=False)
     if values.dtype.kind == "i":
-        return np.where(values < 0, wide + divisor, wide)
+        return np.where(values < 0, wide + np.uint64(modulus), wide)
+    return unsigned_remainder(wide, modulus)
+
+
+def unsigned_remainder(values: Array, modulus: int) -> Array:
+    """``values % modulus`` in the values' own type, which must hold the modulus."""
     # NumPy divides by a scalar several times faster than it takes a remainder.
-    multiples = wide // divisor
+    divisor = values.dtype.type(modulus)
+    multiples = values // divisor
     multiples *= divisor
-    return np.asarray(np.subtract(wide, multiples, out=multiples))
+    return np.asarray(np.subtract(values, multiples, out=multiples))
 
 
 def from_residues(residues: Sequence[Array], moduli: Sequence[int]) -> Array:
@@ -127,7 +221,7 @@ def from_residues(residues: Sequence[Array], moduli: Sequence[int]) -> Array:
 
     The result is ``uint64`` if all of them fit, and holds Python integers otherwise.
     """
-    total, product = residues[0].astype(np.uint64), moduli[0]
+    total, product = residues[0].astype(np.uint64, copy=len(moduli) > 1), moduli[0]
     for residue, modulus in zip(residues[1:], moduli[1:], strict=True):
         inverse = pow(product, -1, modulus)
         step = residue.astype(np.uint64)

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tff_secagg.crypto.packing import Array
-from tff_secagg.crypto.ring import Ring, remainder
+from tff_secagg.crypto.ring import Ring, remainder, unsigned_remainder
 
 MAX_PRIME_BITS = 32
+_SHORT_VECTOR = 32
+_FEW_HOLDERS = 512
 
 
 def split(secrets: Array, holders: int, threshold: int, prime: int) -> Array:
@@ -19,23 +21,56 @@ def split(secrets: Array, holders: int, threshold: int, prime: int) -> Array:
     if not 1 <= threshold <= holders < prime:
         raise ValueError("Shamir sharing needs 1 <= threshold <= holders < prime")
     random = Ring(prime).random((threshold - 1) * len(secrets))
-    highest, *lower = *random.reshape(threshold - 1, len(secrets)), secrets
-    points = np.arange(1, holders + 1, dtype=np.uint64)[:, None]
-    shares = np.empty((holders, len(secrets)), np.uint64)
+    coefficients = random.reshape(threshold - 1, len(secrets))
+    is_short = len(secrets) <= _SHORT_VECTOR and holders <= _FEW_HOLDERS
+    evaluate = _evaluate_short if is_short else _evaluate_long
+    return evaluate(secrets, coefficients, holders, prime).astype(np.uint32, copy=False)
+
+
+def _evaluate_short(
+    secrets: Array, coefficients: Array, holders: int, prime: int
+) -> Array:
+    """A product of matrices, in halves that cannot overflow: few calls to NumPy."""
+    powers = _powers(holders, len(coefficients), prime)
+    high = unsigned_remainder(powers @ (coefficients >> 16), prime) << np.uint64(16)
+    return unsigned_remainder(high + powers @ (coefficients & 0xFFFF) + secrets, prime)
+
+
+@functools.lru_cache(maxsize=32)
+def _powers(holders: int, degree: int, prime: int) -> Array:
+    """Row x - 1 holds x, x², and so on."""
+    points = np.arange(1, holders + 1, dtype=np.uint64)
+    powers = np.ones((holders, degree + 1), np.uint64)
+    for exponent in range(degree):
+        powers[:, exponent + 1] = powers[:, exponent] * points % np.uint64(prime)
+    return powers[:, 1:]
+
+
+def _evaluate_long(
+    secrets: Array, coefficients: Array, holders: int, prime: int
+) -> Array:
+    """Horner's rule in the narrowest lanes, reducing only before an overflow."""
+    highest, *lower = *coefficients, secrets
+    is_small = prime * (holders + 1) < 2**32
+    lane, room = (np.uint32, 2**32) if is_small else (np.uint64, 2**64)
+    points = np.arange(1, holders + 1, dtype=lane)[:, None]
+    shares: Array = np.empty((holders, len(secrets)), lane)
     shares[:] = highest
     bound = prime
-    for coefficient in lower:  # Horner's rule, reducing only before an overflow.
-        if bound * holders + prime > 2**64:
-            shares, bound = remainder(shares, prime), prime
+    for coefficient in lower:
+        if bound * holders + prime > room:
+            shares, bound = unsigned_remainder(shares, prime), prime
         shares *= points
         shares += coefficient
         bound = bound * holders + prime
-    return remainder(shares, prime).astype(np.uint32)
+    return unsigned_remainder(shares, prime)
 
 
 def interpolate(points: Sequence[int], shares: Array, prime: int, at: int = 0) -> Array:
     """Evaluates polynomials given by a row of shares a point. The secret is at 0."""
-    terms = remainder(shares * _weights(tuple(points), prime, at), prime)
+    terms = shares * _weights(tuple(points), prime, at)
+    if len(points) * prime**2 > 2**64:
+        terms = remainder(terms, prime)
     return remainder(terms.sum(axis=0), prime).astype(np.uint32)
 
 

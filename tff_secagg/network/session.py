@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError, RoundAborted, SecAggError
 from tff_secagg.network.batch import Batch, Partial
@@ -24,6 +26,11 @@ Spread = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
 _Mail = tuple[Party, list[Message]]
 _Outcome = tuple[Party, list[Message], list[ProtocolError]]
 _CLIENTS_PER_TASK = 16
+
+# Once glibc has seen a block of this size freed, it keeps the memory of one client's
+# messages for the next, instead of returning it and faulting it in again. The block is
+# never touched, so this costs nothing, and other allocators ignore it.
+np.empty(31 << 20, np.uint8)
 
 
 class Session:
@@ -61,6 +68,7 @@ class Session:
         self._clients: dict[str, Client] = {}
         self._servers: dict[str, Server] = {}
         self._quorum: list[str] = []
+        self._handed_out: set[int] = set()
         self._contributors: set[int] = set()
         self._timings = {"setup": 0.0, "upload": 0.0, "release": 0.0}
         self._released = False
@@ -94,6 +102,14 @@ class Session:
         """Hands out some of the invited clients, to upload anywhere."""
         if not self._invited.issuperset(clients):
             raise SecAggError("A batch may hold only invited clients.")
+        if not self._round.protocol.reusable_batches:
+            # Two copies of a client would put the same masks on different inputs.
+            if again := self._handed_out.intersection(clients):
+                raise SecAggError(
+                    f"Client {min(again)} is in a batch already, and its masks serve "
+                    "only one upload."
+                )
+            self._handed_out.update(clients)
         names = map(client_name, clients)
         return Batch(
             self._round,

@@ -169,13 +169,17 @@ class Party:
         length = sum(
             [packed if isinstance(p, Vector) else memoryview(p).nbytes for p in body]
         )
-        # Filled in place and handed over without a copy, as a vector can be huge.
-        payload = io.BytesIO(bytes(wire.HEADER.size + length))
-        payload.write(self.round.header(self.name, recipient, phase, length))
+        payload = self._start_payload(recipient, phase, length)
         for part in body:
             buffers: Iterable[Any] = part.pack() if isinstance(part, Vector) else [part]
             payload.writelines(buffers)
         return Message(self.name, recipient, phase, payload.getvalue())
+
+    def _start_payload(self, recipient: str, phase: str, length: int) -> io.BytesIO:
+        """Filled in place and handed over without a copy, as a vector can be huge."""
+        payload = io.BytesIO(bytes(wire.HEADER.size + length))
+        payload.write(self.round.header(self.name, recipient, phase, length))
+        return payload
 
     def receive(self, message: Message) -> Iterable[Message]:
         """Acts on a message and returns any replies; ValueError refuses it."""
@@ -242,7 +246,7 @@ class Server(Party):
     def sum(self) -> Vector:
         layout = self.round.layout
         return layout.from_blocks(
-            self._sums or [np.zeros(b.size, b.ring.dtype) for b in layout.blocks]
+            self._sums or [np.zeros_like(block.empty()) for block in layout.blocks]
         )
 
     def _dispatch(self, message: Message) -> Iterable[Message]:

@@ -16,14 +16,22 @@ import numpy as np
 
 from tff_secagg.crypto.packing import Array
 from tff_secagg.crypto.prg import Prg
-from tff_secagg.crypto.ring import MixedRing, Ring, from_residues, remainder
+from tff_secagg.crypto.ring import (
+    MixedRing,
+    Ring,
+    fastest_ring,
+    from_residues,
+    remainder,
+)
 from tff_secagg.errors import InputError
 from tff_secagg.protocols.segment import Segment
 
 # Part of the wire format: changing one changes how a vector is packed.
 _BLOCK_VALUES = 1 << 17
-_ODD_BLOCK_VALUES = 1 << 15  # Other moduli than powers of two need more temporaries.
 _FEW_VALUES = 32
+
+# Blocks that are unpacked to be checked are kept, but only this many of a vector.
+_KEPT_BLOCKS = 2
 
 
 class _Piece(NamedTuple):
@@ -52,19 +60,18 @@ class Block:
         self.size += count
 
     def empty(self) -> Array:
-        return np.empty(self.size, self.ring.dtype)
+        return self.ring.empty(self.size)
 
 
 # Writes the values of each block, asked for in order, into the given array.
 _Reader = Callable[[Block, Array], None]
+_Start = Callable[[], _Reader | Prg]
 
 
 class Vector:
     """An element of a layout's ring. Vectors add and subtract."""
 
-    def __init__(
-        self, layout: Layout, terms: tuple[tuple[bool, Callable[[], _Reader]], ...]
-    ) -> None:
+    def __init__(self, layout: Layout, terms: tuple[tuple[bool, _Start], ...]) -> None:
         self._layout = layout
         self._terms = terms  # (whether it is added, how to start reading it)
 
@@ -77,15 +84,21 @@ class Vector:
 
     def blocks(self) -> Iterator[tuple[Block, Array]]:
         """Computes the vector, yielding each block with a new array of its values."""
-        (_, read_first), *rest = [(added, start()) for added, start in self._terms]
+        (_, first), *rest = [(added, start()) for added, start in self._terms]
+        masks = [(added, term) for added, term in rest if isinstance(term, Prg)]
+        readers = [(added, term) for added, term in rest if not isinstance(term, Prg)]
         for block in self._layout.blocks:
-            values = block.empty()
-            read_first(block, values)
-            if rest:
-                term, ring = block.empty(), block.ring
-                for added, read in rest:
-                    read(block, term)
-                    (ring.add if added else ring.subtract)(values, term)
+            values, ring = block.empty(), block.ring
+            if isinstance(first, Prg):
+                ring.sample(first, values)
+            else:
+                first(block, values)
+            for added, read in readers:
+                other = block.empty()
+                read(block, other)
+                (ring.add if added else ring.subtract)(values, other)
+            if masks:
+                ring.apply_masks(values, masks)
             yield block, values
 
     def pack(self) -> Iterator[Array]:
@@ -110,7 +123,7 @@ class Layout:
                     groups.setdefault(modulus, []).append(index)
         few: list[tuple[int, int]] = []
         for modulus, members in groups.items():
-            ring = Ring(modulus)
+            ring = fastest_ring(modulus)
             if ring.wraps and sum(segments[i].size for i in members) <= _FEW_VALUES:
                 few += [(index, modulus) for index in members]
             else:
@@ -124,13 +137,13 @@ class Layout:
             block.packed = slice(start, self.packed_size)
 
     def _add_blocks(self, ring: Ring, members: Iterable[int]) -> None:
-        capacity, room = _BLOCK_VALUES if ring.wraps else _ODD_BLOCK_VALUES, 0
+        room = 0
         for index in members:
             start, size = 0, self.segments[index].size
             while start < size:
                 if not room:
                     self.blocks.append(Block(len(self.blocks), ring))
-                    room = capacity
+                    room = _BLOCK_VALUES
                 count = min(room, size - start)
                 self.blocks[-1].append(index, ring.modulus, start, count)
                 start, room = start + count, room - count
@@ -145,7 +158,7 @@ class Layout:
         for index, modulus in members:
             self.blocks[-1].append(index, modulus, 0, self.segments[index].size)
 
-    def _vector(self, start: Callable[[], _Reader]) -> Vector:
+    def _vector(self, start: _Start) -> Vector:
         return Vector(self, ((True, start),))
 
     def encode(self, client: int, values: Sequence[Array]) -> Vector:
@@ -160,23 +173,15 @@ class Layout:
         ]
 
         def read(block: Block, out: Array) -> None:
-            wraps = block.ring.wraps
-            for index, modulus, source, target in block.pieces:
-                if wraps or self.segments[index].largest < modulus:
-                    out[target] = flat[index][source]
-                else:
-                    out[target] = remainder(flat[index][source], modulus)
+            for index, _, source, target in block.pieces:
+                largest = self.segments[index].largest
+                block.ring.store(out, target, flat[index][source], largest)
 
         return self._vector(lambda: read)
 
     def expand(self, seed: bytes) -> Vector:
         """Returns the uniform vector that a 32-byte seed stands for."""
-
-        def start() -> _Reader:
-            prg = Prg(seed)
-            return lambda block, out: block.ring.sample(prg, out)
-
-        return self._vector(start)
+        return self._vector(lambda: Prg(seed))
 
     def from_blocks(self, arrays: Sequence[Array]) -> Vector:
         """Returns the vector that has one of these arrays in each block."""
@@ -198,7 +203,7 @@ class Layout:
                 block.ring.unpack(data[block.packed], values)
                 if int(values.max()) >= block.ring.modulus:
                     raise ValueError("its vector has an element outside the ring")
-                if block.size < _ODD_BLOCK_VALUES:  # The rest would fill memory.
+                if len(checked) < _KEPT_BLOCKS:
                     checked[block.index] = values
 
         def read(block: Block, out: Array) -> None:
@@ -215,8 +220,8 @@ class Layout:
             {modulus: np.zeros(segment.size, np.uint64) for modulus in moduli}
             for segment, moduli in zip(self.segments, self.moduli, strict=True)
         ]
-        for block, values in vector.blocks():
-            block.ring.reduce(values)
+        for block, elements in vector.blocks():
+            values = block.ring.reduce(elements)
             for index, modulus, source, target in block.pieces:
                 residues[index][modulus][source] = values[target]
         return [

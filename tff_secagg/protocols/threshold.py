@@ -85,12 +85,16 @@ class Threshold(Protocol):
 class _Client(Client):
     def upload(self, vector: Vector) -> list[Message]:
         servers, threshold = self.round.servers, self.round.protocol.servers_needed
-        bodies: dict[str, list[Array]] = {server: [] for server in servers}
+        size = self.round.layout.packed_size
+        payloads = {name: self._start_payload(name, UPLOAD, size) for name in servers}
         for block, values in vector.blocks():
             shares = shamir.split(values, len(servers), threshold, block.ring.modulus)
-            for body, share in zip(bodies.values(), shares, strict=True):
-                body += block.ring.pack(share)
-        return [self.message(server, UPLOAD, *bodies.pop(server)) for server in servers]
+            for payload, share in zip(payloads.values(), shares, strict=True):
+                payload.writelines(part.data for part in block.ring.pack(share))
+        return [
+            Message(self.name, server, UPLOAD, payload.getvalue())
+            for server, payload in payloads.items()
+        ]
 
 
 class _Holder(ShareHolder):

@@ -16,11 +16,10 @@ import numpy as np
 
 from tff_secagg.errors import SecAggError
 
-VERSION = 1
+VERSION = 2
 SESSION_BYTES = 14
-HEADER = struct.Struct(
-    f"<BB{SESSION_BYTES}sIIQ"
-)  # A multiple of 8 keeps bodies aligned.
+# A size that is a multiple of 8 keeps bodies aligned.
+HEADER = struct.Struct(f"<BB{SESSION_BYTES}sIIQ")
 UPLOAD = "upload"
 COLLECTOR = "collector"
 _FIRST_SERVER = 2**31

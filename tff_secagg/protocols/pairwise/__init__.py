@@ -20,7 +20,7 @@ class Pairwise(Protocol):
 
     The graph is sized for each cohort so that a fraction ``corrupt`` of the clients
     may side with the server and a fraction ``dropout`` may vanish. With
-    ``lying_server`` it also withstands a server that lies about who dropped.
+    ``lying_server``, lies about who dropped cannot win both secrets of one client.
 
     Or give ``neighbours`` and ``threshold``, which then replace all that sizing.
     ``neighbours`` alone takes a majority; ``threshold`` alone the complete graph.

@@ -33,9 +33,8 @@ class PairwiseClient(Client):
         self._sizes = sizes
         self._position = wire.address(name)
         self._expected: str | None = ADVERTISE
-        self._cipher_secret = new_seed()
         self._secrets = Ring(common.PRIME).random(2 * common.SECRET_ELEMENTS)
-        self._public_keys = (b"", b"")
+        self._key_pairs: tuple[keys.KeyPair, ...] = ()  # For shares, and for masks.
         self._roster: list[int] = []
         self._cipher_keys: dict[int, bytes] = {}
         self._pair_seeds: dict[int, bytes] = {}
@@ -57,17 +56,12 @@ class PairwiseClient(Client):
         self._expected = _NEXT[phase]
         return [] if reply is None else [self.message(server, phase, *reply)]
 
-    def _key_pairs(self) -> tuple[keys.KeyPair, keys.KeyPair]:
-        """Rebuilt when needed, since key objects cannot be pickled for a worker."""
-        secret = self._secrets.tobytes()[:SECRET_BYTES]
-        mask_key = common.mask_key(self.round, secret, self._position)
-        return keys.KeyPair(self._cipher_secret), mask_key
-
     def _advertise(self, body: memoryview) -> list[bytes] | None:
         wire.expect_size(body, 0)
-        cipher_key, mask_key = self._key_pairs()
-        self._public_keys = cipher_key.public, mask_key.public
-        return list(self._public_keys)
+        secret = self._secrets.tobytes()[:SECRET_BYTES]
+        mask_key = common.mask_key(self.round, secret, self._position)
+        self._key_pairs = keys.KeyPair(new_seed()), mask_key
+        return [pair.public for pair in self._key_pairs]
 
     def _share(self, body: memoryview) -> list[bytes] | None:
         round, me = self.round, self._position
@@ -91,7 +85,8 @@ class PairwiseClient(Client):
 
     def _agree_keys(self, roster: dict[int, tuple[bytes, bytes]]) -> None:
         round, me = self.round, self._position
-        cipher_key, mask_key = self._key_pairs()
+        cipher_key, mask_key = self._key_pairs
+        self._key_pairs = ()
         agreed = {}
         for peer, (first, second) in roster.items():
             try:
@@ -119,7 +114,7 @@ class PairwiseClient(Client):
         for peer in roster:
             if invited[bisect.bisect_right(invited, peer) - 1] != peer:
                 raise ValueError(f"client {peer} was not invited")
-        if roster.get(self._position) != self._public_keys:
+        if roster.get(self._position) != tuple(p.public for p in self._key_pairs):
             raise ValueError("it lacks this client's own keys")
         if len({key for pair in roster.values() for key in pair}) != 2 * count:
             raise ValueError("a public key appears twice")

@@ -32,7 +32,8 @@ def mask_key(round: Round, secret: bytes, client: int) -> keys.KeyPair:
 
 def pair_seed(round: Round, agreed: bytes, one: int, other: int) -> bytes:
     """The seed of the mask that the lower client adds and the higher subtracts."""
-    return round.derive(agreed, "pair mask", *map(client_name, sorted((one, other))))
+    low, high = (one, other) if one < other else (other, one)
+    return round.derive(agreed, "pair mask", client_name(low), client_name(high))
 
 
 def self_seed(round: Round, secret: bytes, client: int) -> bytes:

@@ -48,6 +48,8 @@ def size_graph(n: int, corrupt: float, dropout: float, lying: bool) -> Neighbour
     if n < 2:
         return Neighbourhood(0, 1)
     least = max(math.ceil((n + corrupted) / 2 if lying else corrupted) + 1, 2)
+    while lying and least < n and _can_isolate(n, math.floor(corrupted), least):
+        least += 1
     if least > n - dropped:
         raise InputError(
             f"With corrupt={corrupt}, Pairwise needs {least} of {n} clients to finish, "
@@ -55,6 +57,16 @@ def size_graph(n: int, corrupt: float, dropout: float, lying: bool) -> Neighbour
             "or invite more clients."
         )
     return Neighbourhood(n - 1, max(least, min(n // 2 + 1, n - dropped)))
+
+
+def _can_isolate(n: int, corrupt: int, threshold: int) -> bool:
+    """Whether lies about dropouts can strip all masks from one of a complete graph.
+
+    The server lets it mask with as few peers as it accepts, and collects their mask
+    keys by calling different ones dropped to each of the other clients.
+    """
+    honest_peers, shares_of_each = threshold - 1 - corrupt, threshold - corrupt
+    return honest_peers * shares_of_each <= (n - corrupt) * (n - threshold)
 
 
 def _size_sparse(
