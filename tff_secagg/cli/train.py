@@ -217,8 +217,17 @@ def _summarize(
         "Protocol": "none: plain FedAvg, sent in the clear" if args.plain else protocol,
     }
     if "epsilon" in history:
-        lines["Privacy"] = f"ε = {last['epsilon']:.4g} at δ = {args.delta:g}"
+        spent = f"ε = {last['epsilon']:.4g} at δ = {args.delta:g}"
+        lines["Privacy"] = f"{spent}, {_protected_from(args)}"
     if skipped:
         lines["Skipped"] = f"{skipped} of {len(history)} rounds aborted"
     for name, text in (lines | {"Saved in": out}).items():
         print(f"{name + ':':19}{text}")
+
+
+def _protected_from(args: argparse.Namespace) -> str:
+    if args.protocol == "plaintext":
+        return "for the model only: the server sees each client's update"
+    if args.privacy == "central":
+        return "for the model only: the server sees the exact sums"
+    return "against the server too, if every client adds its noise"

@@ -14,12 +14,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.aggregators.encoding import MAX_BITS
+from tff_secagg.aggregators.factories import fixed_point_sum
 from tff_secagg.errors import InputError
 from tff_secagg.processes.typed import federated, tensorflow
 
 _STATISTICS = ("count", "sum", "mean", "variance")
 _COUNT_BITS = 32  # For the number of readings on one client.
-_FRACTION_BITS = 40
 
 
 def build_statistics(
@@ -52,23 +53,12 @@ def build_statistics(
         clamped = tf.clip_by_value(readings, lower, upper)
         unit = (clamped - lower) / span
         moments = [tf.reduce_sum(unit ** (power + 1)) for power in range(powers)]
-        # Whole and fractional parts travel apart, so accuracy is the same for a client
-        # with one reading and a client with a billion.
-        counts = [
-            tf.size(readings, tf.int64),
-            tf.math.count_nonzero(tf.not_equal(clamped, readings)),
-        ]
-        counts += [tf.cast(tf.floor(moment), tf.int64) for moment in moments]
-        fractions = [tf.cast(m % 1 * 2**_FRACTION_BITS, tf.int64) for m in moments]
-        return counts, fractions
+        outside = tf.math.count_nonzero(tf.not_equal(clamped, readings))
+        return (tf.size(readings, tf.int64), outside), moments
 
-    def finish(counts: Any, fractions: Any) -> Any:
-        count, clamped_count, *wholes = counts
+    def finish(counts: Any, moments: Any) -> Any:
+        count, clamped_count = counts
         size = tf.cast(count, tf.float64)
-        moments = [
-            tf.cast(whole, tf.float64) + tf.cast(part, tf.float64) / 2**_FRACTION_BITS
-            for whole, part in zip(wholes, fractions, strict=True)
-        ]
         known = {"count": count}
         if powers >= 1:
             known["sum"] = size * lower + moments[0] * span
@@ -81,12 +71,10 @@ def build_statistics(
 
     @federated(_at_clients(readings_type))
     def compute(readings: Any) -> Any:
-        counts, fractions = tff.federated_map(_on_readings(local_sums), readings)
+        counts, moments = tff.federated_map(_on_readings(local_sums), readings)
         totals = (
             tff.federated_secure_sum_bitwidth(counts, _COUNT_BITS),
-            tff.federated_secure_sum_bitwidth(fractions, _FRACTION_BITS)
-            if powers
-            else tff.federated_value((), tff.SERVER),
+            _sum_moments(moments) if powers else tff.federated_value((), tff.SERVER),
         )
         return tff.federated_map(tensorflow()(finish), totals)
 
@@ -176,6 +164,13 @@ def build_share_above(*, readings_type: Any = None) -> Any:
         return tff.federated_map(tensorflow()(lambda a, b: a / b), (above, total))
 
     return compute
+
+
+def _sum_moments(moments: Any) -> Any:
+    """Sum floats that are each at most a client's number of readings."""
+    factory = fixed_point_sum(2.0**_COUNT_BITS, lower=0.0, bits=MAX_BITS)
+    total = factory.create(moments.type_signature.member)
+    return total.next(total.initialize(), moments).result
 
 
 def _checked_range(lower: float, upper: float) -> tuple[float, float]:
