@@ -136,6 +136,41 @@ def test_clients_that_see_the_whole_cohort_enforce_min_clients():
     )
 
 
+def test_against_a_lying_server_a_client_does_not_count_itself_on_a_sparse_graph():
+    protocol = sa.Pairwise(0.02, 0.05, lying_server=True)
+    sizes = protocol.neighbourhood(60)
+    stage = Stage("share", protocol=protocol, clients=60)
+    entries = stage.request.body[: sizes.threshold * common.ROSTER_ENTRY.size]
+    stage.refuses(f"where {sizes.threshold + 1} are needed", entries)
+
+
+def test_the_server_refuses_repeated_keys():
+    stage = Stage("advertise")
+    (first,) = stage.tell()
+    stage.server.deliver(first)
+    fresh = os.urandom(32)
+    for pair in (fresh, fresh), (fresh, first.body[:32]):
+        with pytest.raises(sa.ProtocolError, match="repeats a public key"):
+            stage.server.deliver(
+                stage.clients[1].message("server 0", "advertise", *pair)
+            )
+
+
+def test_the_server_refuses_shares_that_are_early_or_outside_the_field():
+    shares = b"\xff" * 6 * common.SECRET_BYTES
+    for phase, complaint in ("share", "nobody asked"), ("unmask", "outside the field"):
+        stage = Stage(phase)
+        with pytest.raises(sa.ProtocolError, match=complaint):
+            stage.server.deliver(stage.clients[1].message("server 0", "unmask", shares))
+
+
+def test_the_server_itself_enforces_min_clients():
+    stage = Stage("unmask", min_clients=6)
+    stage.server.contributors.remove(5)
+    with pytest.raises(sa.RoundAborted, match="min_clients is 6"):
+        stage.server.begin("unmask")
+
+
 def test_no_server_gets_both_secrets_of_a_client():
     stage = Stage("unmask")
     assert stage.tell()
@@ -208,6 +243,18 @@ def test_a_bad_tag_costs_only_the_recipient():
     assert report.total.tolist() == [4, 4, 4]
 
 
+def test_two_clients_that_were_told_different_mask_keys_both_stop():
+    def swap_last_key(message, forward):
+        if (message.recipient, message.phase) == ("client 0", "share"):
+            payload = message.payload[:-32] + os.urandom(32)
+            message = dataclasses.replace(message, payload=payload)
+        forward(message)
+
+    report = ones(6, protocol=sa.Pairwise(), hooks=[swap_last_key])
+    assert report.contributors == (1, 2, 3, 4)
+    assert report.total.tolist() == [4, 4, 4]
+
+
 @pytest.mark.parametrize("dropped", [[], [4]])
 def test_a_wrong_revealed_share_gives_no_wrong_total(dropped):
     hook = overwriting("client 0", "unmask", bytes(8))
@@ -241,6 +288,15 @@ def test_survivors_in_pieces_are_not_unmasked():
         60,
         protocol=sa.Pairwise(neighbours=2, threshold=2),
         dropout=sa.Dropout(clients=range(30)),
+    )
+
+
+def test_unmasking_does_not_begin_if_it_cannot_finish():
+    assert "unmask" not in phases_before_abort(
+        "Only 4 of the 5 clients that hold shares",
+        10,
+        protocol=sa.Pairwise(neighbours=4, threshold=5),
+        dropout=sa.Dropout(clients=[0]),
     )
 
 

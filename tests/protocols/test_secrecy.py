@@ -10,7 +10,7 @@ from scipy import stats
 import tff_secagg as sa
 from tff_secagg.crypto import shamir
 from tff_secagg.network import Session
-from tff_secagg.protocols import Segment
+from tff_secagg.protocols import Round, Segment
 from tff_secagg.protocols.pairwise import common
 
 LENGTH = 6000
@@ -129,6 +129,48 @@ def test_pairwise_needs_the_server_and_threshold_clients(secret):
 
     assert is_uniform(unmask_client_0([2, 5]), modulus)
     assert (unmask_client_0([1, 2, 5]) == secret).all()
+
+
+@pytest.mark.parametrize(
+    ("protocol", "phase"),
+    [(sa.Additive(3), "upload"), (sa.Pairwise(), "advertise")],
+)
+def test_no_seed_or_key_is_used_twice(protocol, phase):
+    bodies = [
+        message.body
+        for _ in range(2)
+        for message in transcript_of(protocol, INPUTS["zeros"])
+        if message.phase == phase and len(message.body) <= 64
+    ]
+    keys = {
+        bytes(body[at : at + 32]) for body in bodies for at in range(0, len(body), 32)
+    }
+    assert len(keys) == 2 * 4 * 2  # Rounds, clients, and what each sends.
+
+
+def test_derived_keys_depend_on_the_round_the_purpose_and_the_parties():
+    rounds = [
+        Round(sa.Additive(), [Segment("x", (), 1)], range(3), 3) for _ in range(2)
+    ]
+    keys = {
+        round.derive(bytes(32), purpose, *parties)
+        for round in rounds
+        for purpose in ("share", "commitment")
+        for parties in itertools.permutations(("client 0", "client 1", "server 1"), 2)
+    }
+    assert len(keys) == 2 * 2 * 6
+
+
+def test_what_unmasking_reveals_of_a_live_client_is_not_its_mask_key():
+    transcript = transcript_of(sa.Pairwise(), INPUTS["zeros"])
+    round, _ = transcript._find(None)
+    sent = {(m.sender, m.phase): m.body for m in transcript}
+    rows = [np.frombuffer(sent[f"client {i}", "unmask"], "<u4", 9) for i in range(4)]
+    secret = shamir.interpolate([1, 2, 3, 4], np.stack(rows), common.PRIME).tobytes()
+    assert common.commitment(round, secret, 0) == sent["client 0", "share"][:32]
+    assert (
+        common.mask_key(round, secret, 0).public != sent["client 0", "advertise"][32:]
+    )
 
 
 def test_no_repr_shows_a_payload():

@@ -93,10 +93,26 @@ def test_a_server_releases_once_over_its_own_set_of_enough_clients(protocol):
     upload(2)
     with pytest.raises(sa.ProtocolError, match="another set"):
         ask({0, 1, 3})
+    subset = wire.pack_subset({0, 1, 2}, round.clients)
+    outsider = protocol.client(round, "client 0")
+    with pytest.raises(sa.ProtocolError, match="no such message"):
+        holder.deliver(outsider.message(holder.name, "release", subset))
     assert len(ask({0, 1, 2})) == 1
     upload(3)
     with pytest.raises(sa.ProtocolError, match="replay"):
         ask({0, 1, 2, 3})
+
+
+@pytest.mark.parametrize("protocol", [sa.Additive(), sa.Threshold()], ids=repr)
+def test_the_coordinator_itself_enforces_min_clients(protocol):
+    session = Session(protocol, [Segment("x", (3,), 99)], range(4), min_clients=3)
+    batch = session.batch(range(2))
+    for client in range(2):
+        batch.upload(client, [VECTORS[client]])
+    session.merge(batch.finish())
+    with pytest.raises(sa.RoundAborted, match="Only 2 of 4 clients"):
+        for phase in protocol.closing_phases:  # Past the session's own check.
+            session._run_phase(phase)
 
 
 def test_threshold_hides_carries_only_modulo_a_prime():
