@@ -169,6 +169,28 @@ def test_bad_input_is_named_from_a_worker(client):
         assert every_kind([1, 2, 3]) == (6, 6, 6)
 
 
+def test_a_lazy_sequence_may_hold_a_computation(client):
+    square = local(lambda n: n * n, np.int64)
+
+    class Lazy:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, position):
+            return square(position)
+
+    with sa.simulate(cluster=client):
+        assert every_kind(Lazy()) == (14, 14, 14)
+
+
+def test_an_answer_may_take_longer_to_arrive_than_a_poll(client, monkeypatch):
+    monkeypatch.setattr("tff_secagg.runtime.cluster._POLL_SECONDS", 0.005)
+    cluster = Cluster(client)
+    worker = next(iter(cluster.threads()))
+    future = cluster.submit(worker, bytes, 30_000_000)
+    assert len(cluster.result(future, worker)) == 30_000_000
+
+
 def killing_hook(folder, phase, party):
     """Kills the worker that first carries such a message, and logs all uploads."""
 

@@ -27,9 +27,11 @@ from tff_secagg.runtime.compiled import Compiled
 from tff_secagg.runtime.workers import StageLost
 
 _POLL_SECONDS = 0.5
+_TRANSFER_SECONDS = 600
 _WAIT_FOR_WORKERS_SECONDS = 120
 _LOSSES_PER_GROUP = 3
 _KEPT_STAGES = 64
+_TIMEOUTS = (TimeoutError, distributed.TimeoutError)  # Two classes on Python 3.10.
 
 
 class _Lost(Exception):
@@ -58,7 +60,7 @@ class Cluster:
         while not (threads := self.client.nthreads()):
             try:
                 self.client.wait_for_workers(1, _WAIT_FOR_WORKERS_SECONDS)
-            except TimeoutError:
+            except _TIMEOUTS:
                 raise ExecutionError(
                     f"The cluster had no worker for {_WAIT_FOR_WORKERS_SECONDS} s."
                 ) from None
@@ -67,7 +69,7 @@ class Cluster:
     def put(self, packed: bytes, worker: str) -> Any:
         try:
             return self.client.scatter(packed, workers=[worker], hash=False, timeout=2)
-        except (OSError, KeyError, TimeoutError) as error:
+        except (OSError, KeyError, *_TIMEOUTS) as error:
             raise _Lost from error
 
     def plan(self, program: Compiled, worker: str) -> Any:
@@ -88,10 +90,12 @@ class Cluster:
     def result(self, future: Any, worker: str) -> Any:
         while True:
             try:
-                return future.result(_POLL_SECONDS)
+                # Polling with result() would keep cutting a long transfer short.
+                future.exception(_POLL_SECONDS)
+                return future.result(_TRANSFER_SECONDS)
             except (distributed.KilledWorker, distributed.CancelledError) as error:
                 raise _Lost from error
-            except TimeoutError:
+            except _TIMEOUTS:
                 if future.status == "error":
                     raise
                 if worker not in self.client.nthreads():
@@ -124,7 +128,14 @@ class _Workers:
     def spread(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         client = self._cluster.client
         tasks = [shipping.pack((function, item)) for item in items]
-        answers = client.gather(client.map(_apply, tasks, pure=False))
+        self._cluster.threads()  # With no worker, Dask would wait for ever.
+        try:
+            answers = client.gather(client.map(_apply, tasks, pure=False))
+        except distributed.KilledWorker as error:
+            raise ExecutionError(
+                "Workers keep dying during the protocol's set-up, so the sums were "
+                "not released. Look in their logs; they may be short of memory."
+            ) from error
         return list(map(shipping.unpack, answers))
 
     def probe(self, stage: ClientStage, job: Job, client: int) -> list[Shape]:

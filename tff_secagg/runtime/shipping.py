@@ -42,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(value, tff.StructWithPythonType):
                 return type(value), (elements, value.python_container)
             return type(value), (elements,)
+        if isinstance(value, tff.framework.ContextStack):  # In every computation.
+            return tff.framework.get_context_stack, ()
         return super().reducer_override(value)
 
 
