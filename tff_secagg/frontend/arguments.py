@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +16,6 @@ from tff_secagg.frontend import datasets, types
 from tff_secagg.frontend.tensors import Tensor, as_tensor
 from tff_secagg.plan.graph import TensorSpec
 
-# A user's lazy sequence need not be safe to index from two threads.
-_indexing = threading.RLock()
 # The kinds of NumPy data that a dtype of each kind accepts. "V" is bfloat16.
 _ACCEPTED = {"b": "b", "i": "iu", "u": "iu", "f": "iufV", "V": "iufV", "c": "iufc"}
 
@@ -44,8 +41,7 @@ class ClientValues:
         return not isinstance(self.members, list | tuple | dict | np.ndarray)
 
     def load(self, client: int) -> list[Tensor]:
-        with _indexing:
-            member = self.members[client]
+        member = self.members[client]
         try:
             return _flatten(member, self.member_type, self.path)
         except ArgumentError as error:
@@ -76,6 +72,10 @@ class Arguments:
 
     def _add(self, value: Any, type_spec: Any, path: types.Path) -> None:
         if types.is_per_client(type_spec):
+            if isinstance(value, ValuesView):
+                value = list(value)
+            elif hasattr(value, "iloc"):  # pandas would index by label.
+                value = value.to_numpy()
             indexable = isinstance(value, Sequence | np.ndarray) or (
                 hasattr(value, "__len__") and hasattr(value, "__getitem__")
             )
@@ -168,10 +168,16 @@ def _tensor(value: Any, spec: TensorSpec, path: types.Path) -> Tensor:
         )
     if spec.dtype == object:
         if not all(isinstance(one, str | bytes) for one in array.flat):
-            raise _mismatch(path, str(spec), value)
+            array = np.vectorize(_unwrapped, [object])(array)
+            if not all(isinstance(one, str | bytes) for one in array.flat):
+                raise _mismatch(path, str(spec), value)
     elif array.dtype != spec.dtype:
         array = _cast(array, spec, path)
     return as_tensor(array, spec)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.numpy() if isinstance(value, tf.Tensor) else value
 
 
 def _python_integers(value: Any, array: Any) -> Any:
@@ -218,7 +224,7 @@ def _sequence(value: Any, element_type: Any, path: types.Path) -> Tensor:
             f"{_subject(path)} holds its elements in another container than "
             f"{element_type!r}, and tf.data would order their fields differently."
         )
-    return tf.data.experimental.to_variant(value)
+    return datasets.as_new(value)
 
 
 def _subject(path: types.Path) -> str:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.ops.dataset_ops import _VariantDataset
 
 from tff_secagg.frontend.graphs import protos
 from tff_secagg.plan.graph import SequenceSpec
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _IGNORE_EXTERNAL_STATE = 1
+_RESHUFFLING_OPS = {"ShuffleDataset", "ShuffleDatasetV3", "RandomDatasetV2"}
 
 
 def elements(variant: Any, spec: SequenceSpec) -> Iterator[list[Any]]:
@@ -51,6 +53,38 @@ def serialize(variant: Any) -> bytes:
 
 def parse(serialized: bytes) -> Any:
     return tf.raw_ops.DatasetFromGraph(graph_def=serialized)
+
+
+def as_new(dataset: Any) -> Any:
+    """Return the variant of a user's dataset, as if nobody had iterated it yet.
+
+    A seeded shuffle gives a new order to each iterator, so a shared one would depend on
+    earlier calls and on the order of threads. TFF sends each client a copy.
+    """
+    variant = tf.data.experimental.to_variant(dataset)
+    if not _may_reshuffle(dataset):
+        return variant
+    try:
+        graph_def = protos.GraphDef.FromString(serialize(variant))
+    except tf.errors.OpError:  # It cannot be copied, and TFF would refuse it.
+        return variant
+    reshuffling = [node for node in graph_def.node if node.op in _RESHUFFLING_OPS]
+    if not reshuffling:
+        return variant
+    for node in reshuffling:
+        if node.op != "ShuffleDataset":  # Its last input names the old generator.
+            generator = protos.make_node(f"{node.name}/seeds", "DummySeedGenerator")
+            node.input[-1] = generator.name
+            graph_def.node.append(generator)
+    return parse(graph_def.SerializeToString())
+
+
+def _may_reshuffle(dataset: Any) -> bool:
+    if isinstance(dataset, _VariantDataset):  # Its parts are hidden from Python.
+        return True
+    if hasattr(dataset, "_seed2") and (int(dataset._seed) or int(dataset._seed2)):
+        return True
+    return any(map(_may_reshuffle, dataset._inputs()))
 
 
 def calls_python(serialized: bytes) -> bool:

@@ -27,9 +27,9 @@ def fingerprint(computation: Any) -> str:
 
 def lower(computation: Any, functions: Sequence[Any]) -> Plan:
     """Return the pruned plan of a computation, given those passed as its arguments."""
-    tracer = _Tracer(functions)
-    function = tracer.evaluate(_proto(computation), ChainMap())
-    signature = computation.type_signature
+    proto, signature = _proto(computation), computation.type_signature
+    tracer = _Tracer(functions, types.element_containers(signature))
+    function = tracer.evaluate(proto, ChainMap())
     paths = [path for path, _ in types.leaves(signature.result, ("result",))]
     has_parameter = signature.parameter is not None
     argument = tracer.argument(signature.parameter, ()) if has_parameter else None
@@ -51,7 +51,10 @@ def _proto(computation: Any) -> Any:
 
 
 class _Tracer:
-    def __init__(self, functions: Sequence[Any]) -> None:
+    def __init__(
+        self, functions: Sequence[Any], containers: dict[types.Path, type]
+    ) -> None:
+        self._containers = containers
         self._functions = list(functions)
         self.builder = Builder()
         self.server_arguments: list[Slot] = []
@@ -150,5 +153,10 @@ class _Tracer:
     def _type(self, proto: Any) -> Any:
         content = proto.type.SerializeToString()
         if content not in self._types:
-            self._types[content] = tff.types.deserialize_type(proto.type)
+            bare = tff.types.deserialize_type(proto.type)
+            self._types[content] = (
+                types.with_containers(bare, self._containers)
+                if self._containers
+                else bare
+            )
         return self._types[content]

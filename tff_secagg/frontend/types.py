@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,49 @@ def _dataset_order(type_spec: Any, path: Path) -> Iterator[Path]:
         elements.sort(key=lambda element: element[0])
     for key, element in elements:
         yield from _dataset_order(element, (*path, key))
+
+
+def element_containers(type_spec: Any) -> dict[Path, type]:
+    """Return the named tuples and attrs classes in a type's sequences, by fields."""
+    found: dict[Path, type] = {}
+    mappings: set[Path] = set()
+
+    def visit(part: Any, in_sequence: bool) -> None:
+        if in_sequence and isinstance(part, tff.StructWithPythonType):
+            container = part.python_container
+            if issubclass(container, Mapping):
+                mappings.add(_keys(part))
+            elif container not in (list, tuple):
+                found[_keys(part)] = container
+        for child in part.children():
+            visit(child, in_sequence or isinstance(part, tff.SequenceType))
+
+    visit(type_spec, False)
+    return {keys: found[keys] for keys in found.keys() - mappings}
+
+
+def with_containers(type_spec: Any, containers: Mapping[Path, type]) -> Any:
+    """Put back containers, which protos lose but which decide a dataset's order."""
+    restored = partial(with_containers, containers=containers)
+    if isinstance(type_spec, tff.FunctionType):
+        return tff.FunctionType(
+            restored(type_spec.parameter), restored(type_spec.result)
+        )
+    if isinstance(type_spec, tff.FederatedType):
+        member = restored(type_spec.member)
+        return tff.FederatedType(member, type_spec.placement, type_spec.all_equal)
+    if isinstance(type_spec, tff.SequenceType):
+        return tff.SequenceType(restored(type_spec.element))
+    if not isinstance(type_spec, tff.StructType):
+        return type_spec
+    elements = [(k, restored(t)) for k, t in tff.structure.iter_elements(type_spec)]
+    if container := containers.get(_keys(type_spec)):
+        return tff.StructWithPythonType(elements, container)
+    return tff.StructType(elements)
+
+
+def _keys(struct_type: Any) -> Path:
+    return tuple(key for key, _ in fields(struct_type))
 
 
 def is_per_client(type_spec: Any) -> bool:

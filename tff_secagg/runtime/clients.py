@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -56,6 +57,8 @@ class _Vanished(Exception):
 class _Client(Party):
     arguments: Mapping[int, ClientValues] = field(default_factory=dict)
     batch: Batch | None = None  # Without one, nothing is sent.
+    # A user's lazy sequence need not be thread-safe, and may reuse a buffer.
+    indexing: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
     def load(self, argument: int) -> list[Tensor]:
         assert self.client is not None
@@ -64,7 +67,8 @@ class _Client(Party):
             return values.load(self.client)
         from tff_secagg.runtime.simulation import simulate  # It imports this module.
 
-        with simulate():  # It may call a computation, and our threads have no context.
+        # It may call a computation, and our threads have no context.
+        with self.indexing, simulate():
             return values.load(self.client)
 
     def send(
@@ -162,6 +166,7 @@ class _Run:
         self._payload = tensors.encode(self._broadcast)
         self.outcome = Outcome([None] * len(compiled.aggregators))
         self.kept: Kept = {}
+        self._indexing = threading.Lock()
         self._turn = threading.Condition()
         self._next = 0
         self._waiting: dict[int, tuple[Party, list[Tensor]] | None] = {}
@@ -192,7 +197,12 @@ class _Run:
             return None
         job, stage, compiled = self._job, self._stage, self._compiled
         client = _Client(
-            job.call, position, job.stage, arguments=job.arguments, batch=batch
+            job.call,
+            position,
+            job.stage,
+            arguments=job.arguments,
+            batch=batch,
+            indexing=self._indexing,
         )
         values = compiled.starting_values(job, position, self._restored)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from tff_secagg.frontend import results
 from tff_secagg.frontend.arguments import Arguments
 from tff_secagg.network import Dropout, Hook, Report
 from tff_secagg.protocols import Additive, Protocol
+from tff_secagg.protocols.settings import whole_number
 from tff_secagg.runtime.compiled import Compiled, compiled
 from tff_secagg.runtime.invocation import Invocation
 from tff_secagg.runtime.settings import Settings
@@ -25,6 +27,13 @@ if TYPE_CHECKING:
 
 class LeakWarning(UserWarning):
     """A computation sends clients' values to the server outside a secure sum."""
+
+
+class _Installs(threading.local):
+    """Open ``with`` blocks. TFF keeps a stack of contexts for each thread."""
+
+    def __init__(self) -> None:
+        self.open: list[contextlib.AbstractContextManager[Any]] = []
 
 
 class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
@@ -45,15 +54,17 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         self._first_call = 0
         self._calls: dict[str, int] = {}
         self._warned: set[str] = set()
-        self._installs: list[contextlib.AbstractContextManager[Any]] = []
+        self._counting = threading.Lock()
+        self._installs = _Installs()
 
     def __enter__(self) -> Simulation:
-        self._installs.append(tff.framework.get_context_stack().install(self))
-        self._installs[-1].__enter__()
+        install = tff.framework.get_context_stack().install(self)
+        install.__enter__()
+        self._installs.open.append(install)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._installs.pop().__exit__(None, None, None)
+        self._installs.open.pop().__exit__(None, None, None)
 
     def __repr__(self) -> str:
         return f"<simulation on {self.settings.protocol!r}, {len(self.rounds)} rounds>"
@@ -64,7 +75,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         Dropouts and seeded random ops follow that count, so a run that is resumed here
         draws what an unbroken one would.
         """
-        self._first_call = number
+        self._first_call = whole_number("The round", number, 0)
         self._calls.clear()
 
     def invoke(self, comp: Any, arg: Any) -> Any:
@@ -75,8 +86,9 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         returns_to_clients = results.has_client_values(signature.result)
         self._admit(program, returns_to_clients)
         clients = arguments.cohort_size(self.settings.default_num_clients)
-        call = self._calls.get(program.key, self._first_call)
-        self._calls[program.key] = call + 1
+        with self._counting:
+            call = self._calls.get(program.key, self._first_call)
+            self._calls[program.key] = call + 1
         invocation = Invocation(
             program,
             self.settings,
@@ -111,13 +123,13 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             )
         at_server = [leak for leak in leaks if leak.stage is not None]
         if at_server and program.key not in self._warned:
-            self._warned.add(program.key)
             warnings.warn(
                 "This computation shows the server clients' values in the clear, "
                 f"outside a secure sum:{_listed(at_server)}",
                 LeakWarning,
                 stacklevel=4,
             )
+            self._warned.add(program.key)  # Not if a filter made that an error.
 
 
 def _listed(leaks: Iterable[object]) -> str:

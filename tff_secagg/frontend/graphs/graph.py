@@ -51,6 +51,10 @@ class Graph:
         everything = [*graph_def.node, *protos.library_nodes(graph_def)]
         seeded_ops = {node.op for node in everything if draws.is_seeded(node)}
         has_v1_control_flow = any(node.op == "Switch" for node in everything)
+        # A dataset would carry its seeded ops away from the counters that they need.
+        exports_draws = any(dtype == protos.VARIANT for _, dtype in outputs) and any(
+            map(draws.is_seeded, protos.library_nodes(graph_def))
+        )
         return cls(
             graph_def=graph_def,
             digest=hashlib.sha256(proto.graph_def.value).digest(),
@@ -65,6 +69,7 @@ class Graph:
                 not resources.can_be_anonymous(graph_def)
                 or not seeded_ops <= draws.STATELESS_OPS.keys()
                 or (has_v1_control_flow and bool(seeded_ops))
+                or exports_draws
             ),
         )
 
