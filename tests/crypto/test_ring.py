@@ -77,7 +77,7 @@ def test_split_lanes_carry_borrow_and_pack(width, count):
 @pytest.mark.parametrize("count", [1, 17, 70_001])
 @pytest.mark.parametrize("modulus", [2**28, 2**38, 2**48, 2**64, 1001])
 def test_masks_are_the_same_however_they_are_applied(modulus, count):
-    ring, seeds = fastest_ring(modulus), [bytes(32), b"\1" * 32]
+    ring, seeds = fastest_ring(modulus, count), [bytes(32), b"\1" * 32]
     total, samples = np.zeros_like(ring.empty(count)), []
     ring.apply_masks(total, [(True, Prg(seeds[0])), (False, Prg(seeds[1]))])
     for seed in seeds:
@@ -102,7 +102,7 @@ def test_mixed_ring_gives_each_element_its_own_width(widths):
 # Taking a 32- or 64-bit word modulo these would favour the lowest values twofold.
 @pytest.mark.parametrize("modulus", [3, 5, 2**8 + 1, 3 * 2**30, 3 * 2**62, 2**40])
 def test_samples_are_uniform(modulus):
-    ring = fastest_ring(modulus)
+    ring = fastest_ring(modulus, 60_000)
     values = ring.empty(60_000)
     ring.sample(Prg(bytes(32)), values)
     bins = min(modulus, 768)

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 import tff_secagg as sa
@@ -22,6 +23,32 @@ from tff_secagg.protocols import Client, Protocol, Server
 )
 def test_built_in_protocols_conform(protocol):
     sa.check_protocol(protocol, secret=protocol != sa.Plaintext())
+
+
+@pytest.mark.parametrize(
+    "protocol", [sa.Additive(3), sa.Threshold(), sa.Pairwise(dropout=0.3)], ids=repr
+)
+@pytest.mark.parametrize(
+    ("bits", "dtype"),
+    [
+        (26, "i4"),
+        (32, "u4"),
+        (32, "i8"),
+        (36, ">i8"),
+        (41, "u8"),
+        (46, "i8"),
+        (58, "i8"),
+    ],
+)
+def test_long_vectors_sum_exactly_in_every_kind_of_lane(protocol, bits, dtype):
+    vectors = np.random.default_rng(bits).integers(0, 2**bits, (4, 2**17 + 2115))
+    report = sa.secure_sum(
+        vectors.astype(dtype),
+        max_input=2**bits - 1,
+        protocol=protocol,
+        dropout=sa.Dropout(clients=[1]),
+    )
+    assert (report.total == vectors[[0, 2, 3]].sum(axis=0)).all()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,9 +61,11 @@ def test_any_one_server_sees_uniform_fresh_data(protocol, secret, ring):
 
 
 @each_input
-def test_the_raw_bytes_are_uniform_too(secret):
+@pytest.mark.parametrize("bits", [10, 26, 36, 46])
+def test_the_raw_bytes_are_uniform_too(secret, bits):
     for protocol in sa.Additive(), sa.Pairwise(), sa.Plaintext():
-        message = max(transcript_of(protocol, secret), key=lambda m: len(m.payload))
+        transcript = transcript_of(protocol, np.tile(secret, 2), max_input=2**bits - 1)
+        message = max(transcript, key=lambda m: len(m.payload))
         assert is_uniform(message.body, 256) == (protocol != sa.Plaintext())
 
 

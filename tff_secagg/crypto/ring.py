@@ -11,6 +11,8 @@ from tff_secagg.crypto import packing
 from tff_secagg.crypto.packing import Array
 from tff_secagg.crypto.prg import Prg, add_streams, new_seed
 
+_WORTH_SPLITTING = 8192  # Part of the wire format.
+
 
 class Ring:
     """Arithmetic modulo ``modulus`` on flat arrays of ``dtype``, in place.
@@ -132,8 +134,11 @@ class SplitRing(Ring):
     def store(self, out: Array, where: slice, values: Array, largest: int) -> None:
         low, high = self._halves(out)
         low[where] = values
-        is_narrow = largest < 2**32 or values.itemsize <= 4
-        high[where] = 0 if is_narrow else values >> values.dtype.type(32)
+        if largest < 2**32 or values.itemsize <= 4:
+            high[where] = 0
+        else:  # Picking bits 32 to 47 is faster than shifting them down.
+            little = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+            high[where] = little.view("<u2")[2::4]
 
     def add(self, total: Array, values: Array) -> None:
         (low, high), (other_low, other_high) = self._halves(total), self._halves(values)
@@ -164,9 +169,10 @@ class SplitRing(Ring):
         packing.unpack(data[low.nbytes :], self.width - 32, high)
 
 
-def fastest_ring(modulus: int) -> Ring:
+def fastest_ring(modulus: int, count: int) -> Ring:
+    """Returns the ring in which to keep ``count`` elements."""
     ring = Ring(modulus)
-    splits = ring.wraps and ring.width in SplitRing.WIDTHS
+    splits = ring.wraps and ring.width in SplitRing.WIDTHS and count >= _WORTH_SPLITTING
     return SplitRing(ring.width) if splits else ring
 
 

@@ -123,8 +123,9 @@ class Layout:
                     groups.setdefault(modulus, []).append(index)
         few: list[tuple[int, int]] = []
         for modulus, members in groups.items():
-            ring = fastest_ring(modulus)
-            if ring.wraps and sum(segments[i].size for i in members) <= _FEW_VALUES:
+            count = sum(segments[index].size for index in members)
+            ring = fastest_ring(modulus, count)
+            if ring.wraps and count <= _FEW_VALUES:
                 few += [(index, modulus) for index in members]
             else:
                 self._add_blocks(ring, members)
