@@ -413,3 +413,19 @@ def test_changing_the_cohort_compiles_nothing():
         for clients in (120, 93):
             two_stages(list(range(clients)))
     assert set(context.context().list_function_names()) <= functions
+
+
+def test_encoded_floats_keep_their_names_and_clear_size():
+    layer = tff.TensorType(np.float32, [1000])
+    process = sa.secure_mean(weighted=False).create(
+        tff.to_type(OrderedDict(a=layer, b=layer))
+    )
+    with sa.simulate() as run:
+        process.next(process.initialize(), [[np.zeros(1000)] * 2] * 3)
+    traffic = run.rounds[0].traffic
+    layers = [row for row in traffic.tensors if row.parameters == 1000]
+    assert [(row.name[-1], row.clear_bytes) for row in layers] == [
+        ("a", 4000),
+        ("b", 4000),
+    ]
+    assert traffic.expansion == pytest.approx(traffic.uploaded[0] / 8000, rel=0.02)

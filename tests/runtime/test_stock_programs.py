@@ -171,3 +171,17 @@ def test_fed_avg_with_distributed_privacy_builds_and_learns():
             state = output.state
             losses.append(output.metrics["client_work"]["train"]["loss"])
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_training_resumes_through_a_state_manager(tmp_path):
+    process = algorithms.build_weighted_fed_avg(model, sgd(0.1))
+    manager = tff.program.FileProgramStateManager(tmp_path)
+
+    def train(rounds, **options):
+        run = tff.simulation.run_training_process
+        state = run(process, lambda _: client_data(), rounds, **options)
+        return state.global_model_weights.trainable[0].tolist()
+
+    with sa.simulate():
+        after_one = train(1, program_state_manager=manager)
+        assert train(2, program_state_manager=manager) == train(2) != after_one

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow_federated as tff
 
 from tff_secagg.errors import UnsupportedError
-from tff_secagg.frontend import types
+from tff_secagg.frontend import lineage, types
 from tff_secagg.plan.graph import Call, Node, Place, Routine, Slot, Spec
 from tff_secagg.plan.prune import prune
 
@@ -41,7 +40,6 @@ class Builder:
         self.nodes: list[Node] = []
         self.place = Place.SERVER  # Where local work runs. Unplaced work is here too.
         self._ids = itertools.count()
-        self._names = Counter[str]()
 
     @contextlib.contextmanager
     def at(self, place: Place) -> Iterator[None]:
@@ -55,10 +53,6 @@ class Builder:
     def slots(self, type_spec: Any) -> list[Slot]:
         leaves = types.leaves(type_spec)
         return [self.slot(spec, types.name_in(path)) for path, spec in leaves]
-
-    def unique(self, name: str) -> str:
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
 
     def call(
         self,
@@ -74,9 +68,16 @@ class Builder:
         leaves = list(types.leaves(result_type))
         if needs is None:
             needs = [frozenset(range(len(inputs)))] * len(leaves)
+        sources = lineage.sources([spec for _, spec in leaves], inputs, needs)
         outputs = [
-            self.slot(spec, _name(path, spec, [inputs[at] for at in sorted(needed)]))
-            for (path, spec), needed in zip(leaves, needs, strict=True)
+            Slot(
+                next(self._ids),
+                self.place,
+                spec,
+                lineage.name(path, source),
+                lineage.floats(source),
+            )
+            for (path, spec), source in zip(leaves, sources, strict=True)
         ]
         self.nodes.append(
             kind(
@@ -103,14 +104,3 @@ class Builder:
         read = [*(slot for call in calls for slot in call.reads), *results]
         captures = tuple(dict.fromkeys(slot for slot in read if slot not in own))
         return Routine(tuple(parameters), captures, calls, tuple(results))
-
-
-def _name(path: types.Path, spec: Spec, sources: Sequence[Slot]) -> str:
-    """Name an output by its type, or else after the input that it most resembles."""
-    if name := types.name_in(path):
-        return name
-    shape = getattr(spec, "shape", None)
-    alike = [s for s in sources if s.name and getattr(s.spec, "shape", None) == shape]
-    if any(source.place is Place.CLIENTS for source in sources):
-        alike = [source for source in alike if source.place is Place.CLIENTS]
-    return alike[0].name if alike else ""

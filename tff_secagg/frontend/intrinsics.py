@@ -49,17 +49,10 @@ def _eval(place: Place, builder: Builder, signature: Any, function: Traced) -> T
         return function(None)
 
 
-def _named(
-    builder: Builder, value: Traced, value_type: Any
-) -> tuple[tuple[str, Slot], ...]:
+def _named(value: Traced, value_type: Any) -> tuple[tuple[str, Slot], ...]:
     paths = [path for path, _ in types.leaves(value_type)]
     return tuple(
-        (
-            builder.unique(
-                types.name_in(path) or slot.name or types.spell(("value", *path))
-            ),
-            slot,
-        )
+        (types.name_in(path) or slot.name or types.spell(("value", *path)), slot)
         for path, slot in zip(paths, flatten(value), strict=True)
     )
 
@@ -72,7 +65,7 @@ def _reduce(
     bound: Traced = None,
     weight: Slot | None = None,
 ) -> Traced:
-    sent = _named(builder, value, signature.result)
+    sent = _named(value, signature.result)
     specs = [spec for _, spec in types.leaves(signature.result)]
     terms = tuple(
         Term(name, slot, builder.slot(spec, name), own_bound)
@@ -109,7 +102,7 @@ def _aggregate(builder: Builder, signature: Any, argument: Traced) -> Traced:
     value_type, _, accumulate_type, merge_type, _ = signature.parameter
     state_type = accumulate_type.parameter[0]
     fold = Fold(
-        sent=_named(builder, value, value_type),
+        sent=_named(value, value_type),
         zero=tuple(flatten(zero)),
         accumulate=builder.routine(accumulate, accumulate_type.parameter),
         merge=builder.routine(merge, merge_type.parameter),

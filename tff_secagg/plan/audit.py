@@ -10,7 +10,7 @@ from tff_secagg.plan.graph import Call, Place, Plan, Reduction, Select, Slot
 from tff_secagg.plan.stages import schedule
 from tff_secagg.tables import html_table, text_table
 
-_LISTED_NAMES = 4
+_CELL_WIDTH = 44
 _HEADERS = ("status", "through", "stage", "tensors", "reaches")
 
 
@@ -37,7 +37,7 @@ class Release:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Audit:
     """What a computation gives away.
 
@@ -71,7 +71,7 @@ class Audit:
             for one in releases
         ]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return text_table(_HEADERS, self._rows())
 
     def _repr_html_(self) -> str:
@@ -160,5 +160,9 @@ def _results_reached(plan: Plan) -> dict[Slot, set[int]]:
 
 
 def _brief(names: tuple[str, ...]) -> str:
-    hidden = len(names) - _LISTED_NAMES
-    return ", ".join(names[:_LISTED_NAMES]) + (f" and {hidden} more" * (hidden > 0))
+    """List the first name, and as many more as fit."""
+    shown = 1
+    while shown < len(names) and len(", ".join(names[: shown + 1])) <= _CELL_WIDTH:
+        shown += 1
+    hidden = len(names) - shown
+    return ", ".join(names[:shown]) + f" and {hidden} more" * (hidden > 0)

@@ -63,6 +63,7 @@ class Slot:
     place: Place = field(compare=False)
     spec: Spec = field(compare=False)
     name: str = field(compare=False, default="")
+    encodes: np.dtype[Any] | None = field(compare=False, default=None)  # Its floats.
 
     @property
     def tensor(self) -> TensorSpec:

@@ -6,9 +6,9 @@ Everything runs as late as it can, which puts as many sums as possible in one up
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tff_secagg.plan.graph import (
     Aggregation,
@@ -106,7 +106,7 @@ def _stage(
         server_inputs=_at(Place.SERVER, server_reads),
         restored=tuple(slot for slot in held if slot not in made_here),
         client_calls=_calls(nodes),
-        secure=tuple(secure),
+        secure=_uniquely_named(secure),
         plain=tuple(plain),
         kept=kept,
     )
@@ -123,6 +123,18 @@ def _secure_term(
         min_contributors=marked.get("min_contributors", 0),
         hide_carries=modular and bool(marked.get("hide_carries")),
     )
+
+
+def _uniquely_named(terms: list[SecureTerm]) -> tuple[SecureTerm, ...]:
+    """Transcripts look a tensor up by its name."""
+    seen = Counter[str]()
+    renamed = []
+    for secure in terms:
+        name = secure.term.name
+        seen[name] += 1
+        name += f" #{seen[name]}" * (seen[name] > 1)
+        renamed.append(replace(secure, term=replace(secure.term, name=name)))
+    return tuple(renamed)
 
 
 def _inherited_notes(plan: Plan) -> dict[Slot, dict[str, int]]:

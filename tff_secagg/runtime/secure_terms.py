@@ -47,13 +47,15 @@ def bound_of(secure: SecureTerm, server: Values) -> int:
 
 def segment(secure: SecureTerm, bound: int, shape: tuple[int, ...]) -> Segment:
     modular = secure.intrinsic is Intrinsic.SECURE_MODULAR_SUM
+    value = secure.term.value
+    clear = value.tensor.dtype if value.encodes is None else value.encodes
     return Segment(
         secure.term.name,
         shape,
         max_input=None if modular else bound,
         modulus=bound if modular else None,
         hide_carries=secure.hide_carries,
-        clear_bytes=secure.term.result.tensor.dtype.itemsize,
+        clear_bytes=clear.itemsize,
     )
 
 

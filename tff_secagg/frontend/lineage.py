@@ -1,0 +1,56 @@
+"""Guesses which input an output is a changed form of. Only reports rely on this.
+
+A secure sum sees nameless integers. Following them back to the update that they encode
+gives traffic tables and audits a name, and the size of the same values in the clear.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tff_secagg.frontend import types
+from tff_secagg.plan.graph import Place, Slot, Spec, TensorSpec
+
+
+def sources(
+    outputs: Sequence[Spec], inputs: Sequence[Slot], needs: Sequence[frozenset[int]]
+) -> list[Slot | None]:
+    """Pair each output with an input of its shape that it depends on, in order."""
+    taken = Counter[Slot]()
+    paired: list[Slot | None] = []
+    for spec, needed in zip(outputs, needs, strict=True):
+        read = [inputs[at] for at in sorted(needed)]
+        alike = [slot for slot in read if _shape(slot.spec) == _shape(spec)]
+        if any(slot.place is Place.CLIENTS for slot in read):
+            alike = [slot for slot in alike if slot.place is Place.CLIENTS]
+        source = min(alike, key=taken.__getitem__, default=None)
+        if source is not None:
+            taken[source] += 1
+        paired.append(source)
+    return paired
+
+
+def name(path: types.Path, source: Slot | None) -> str:
+    """Prefer a field's own name, unless the field is only an index into a list."""
+    own = types.name_in(path)
+    if source is None or not source.name:
+        return own
+    listed = bool(path) and isinstance(path[-1], int) and _shape(source.spec) != ()
+    return source.name if listed or not own else own
+
+
+def floats(source: Slot | None) -> np.dtype[Any] | None:
+    """Return the dtype of the earliest floats that ``source`` goes back to."""
+    if source is None or not isinstance(source.spec, TensorSpec):
+        return None
+    if source.encodes is None and source.spec.dtype.kind in "fV":  # "V" is bfloat16.
+        return source.spec.dtype
+    return source.encodes
+
+
+def _shape(spec: Spec) -> object:
+    return spec.shape if isinstance(spec, TensorSpec) else spec.leaves
