@@ -54,6 +54,8 @@ def test_every_width_packs_tightly_and_drops_the_garbage_above_it(count):
         out = np.full(count, 0xFFFFFFFF, ring.dtype)
         ring.unpack(data, out)
         assert out.tolist() == [value % 2**width for value in values.tolist()]
+        ring.add_packed(out, data)
+        assert ring.reduce(out).tolist() == [2 * v % 2**width for v in values.tolist()]
 
 
 @pytest.mark.parametrize("count", [25, 64, 2115])
@@ -72,6 +74,8 @@ def test_split_lanes_carry_borrow_and_pack(width, count):
         assert len(data) == math.ceil(count * width / 8)
         ring.unpack(data, out)
         assert ring.reduce(out).tolist() == ((a + sign * b) % modulus).tolist()
+        ring.add_packed(other, data)
+        assert ring.reduce(other).tolist() == ((a + sign * b + b) % modulus).tolist()
 
 
 @pytest.mark.parametrize("count", [1, 17, 70_001])

@@ -77,6 +77,26 @@ def unpack(data: memoryview, width: int, out: Array) -> None:
         out.fill(0)
 
 
+def add_packed(total: Array, data: memoryview, width: int) -> None:
+    """Adds packed values to ``total``, leaving garbage above its low ``width`` bits."""
+    if cut := _cut(total):
+        add_packed(total[:cut], data[: cut * width // 8], width)
+        add_packed(total[cut:], data[cut * width // 8 :], width)
+    elif deal := _deal(total, width):
+        low, shifts = deal
+        hosts = np.frombuffer(data, total.dtype)
+        total[: len(hosts)] += hosts
+        dealt = hosts.view("<u8").reshape(len(shifts), -1) & ~low
+        dealt >>= shifts
+        total[len(hosts) :] += np.bitwise_or.reduce(dealt).view(total.dtype)
+    elif width == 8 * total.itemsize:
+        total += np.frombuffer(data, total.dtype)
+    else:
+        values = np.empty_like(total)
+        unpack(data, width, values)
+        total += values
+
+
 def _cut(values: Array) -> int:
     """Where the second part begins, or 0 if there is none."""
     count = len(values)

@@ -110,6 +110,10 @@ class Ring:
     def unpack(self, data: memoryview, out: Array) -> None:
         packing.unpack(data, self.width, out)
 
+    def add_packed(self, total: Array, data: memoryview) -> None:
+        """``total += `` the elements in ``data``. Only for a ring that wraps."""
+        packing.add_packed(total, data, self.width)
+
 
 class SplitRing(Ring):
     """Widths of 33 to 48 bits, kept as all the low 32 bits, then all the high ones.
@@ -168,6 +172,13 @@ class SplitRing(Ring):
         out.data[: low.nbytes] = data[: low.nbytes]
         packing.unpack(data[low.nbytes :], self.width - 32, high)
 
+    def add_packed(self, total: Array, data: memoryview) -> None:
+        low, high = self._halves(total)
+        other_low = np.frombuffer(data, low.dtype, len(low))
+        low += other_low
+        high += (low < other_low).view(np.uint8)
+        packing.add_packed(high, data[low.nbytes :], self.width - 32)
+
 
 def fastest_ring(modulus: int, count: int) -> Ring:
     """Returns the ring in which to keep ``count`` elements."""
@@ -199,6 +210,11 @@ class MixedRing(Ring):
         packed = np.frombuffer(data, np.uint8)
         bits[self._kept] = np.unpackbits(packed, count=len(self._kept))
         out[:] = np.packbits(bits, bitorder="little").view(self.dtype)
+
+    def add_packed(self, total: Array, data: memoryview) -> None:
+        values = np.empty_like(total)
+        self.unpack(data, values)
+        total += values
 
 
 def remainder(values: Array, modulus: int) -> Array:

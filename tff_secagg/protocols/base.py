@@ -257,8 +257,7 @@ class Server(Party):
 
     def commit(self, client: int) -> None:
         """Adds a client's accepted upload to the sum, for good."""
-        vector = self._pending.pop(wire.client_name(client))
-        self._add(values for _, values in vector.blocks())
+        self._add(self._pending.pop(wire.client_name(client)))
         self.contributors.add(client)
 
     def discard(self, client: int) -> None:
@@ -276,12 +275,10 @@ class Server(Party):
         """Takes over the uploads that a fork has added up."""
         self.contributors |= fork.contributors
         if fork._sums:
-            self._add(fork._sums if self._sums else map(np.copy, fork._sums))
+            self._add(fork.sum)
 
-    def _add(self, arrays: Iterable[Any]) -> None:
-        if not self._sums:
-            self._sums = list(arrays)
-            return
-        blocks = self.round.layout.blocks
-        for block, total, values in zip(blocks, self._sums, arrays, strict=True):
-            block.ring.add(total, values)
+    def _add(self, vector: Vector) -> None:
+        if self._sums:
+            vector.add_to(self._sums)
+        else:
+            self._sums = [values for _, values in vector.blocks()]

@@ -101,10 +101,31 @@ class Vector:
                 ring.apply_masks(values, masks)
             yield block, values
 
+    def add_to(self, totals: Sequence[Array]) -> None:
+        """Adds this vector to one array for each block."""
+        for (block, values), total in zip(self.blocks(), totals, strict=True):
+            block.ring.add(total, values)
+
     def pack(self) -> Iterator[Array]:
         """Yields buffers that together make ``layout.packed_size`` bytes."""
         for block, values in self.blocks():
             yield from block.ring.pack(values)
+
+
+class _PackedVector(Vector):
+    """A vector that arrived as bytes, and can be added straight from them."""
+
+    def __init__(self, layout: Layout, data: memoryview, read: _Reader) -> None:
+        super().__init__(layout, ((True, lambda: read),))
+        self._data, self._read = data, read
+
+    def add_to(self, totals: Sequence[Array]) -> None:
+        for block, total in zip(self._layout.blocks, totals, strict=True):
+            if block.ring.wraps:
+                block.ring.add_packed(total, self._data[block.packed])
+            else:
+                self._read(block, values := block.empty())
+                block.ring.add(total, values)
 
 
 class Layout:
@@ -213,7 +234,7 @@ class Layout:
             else:
                 block.ring.unpack(data[block.packed], out)
 
-        return self._vector(lambda: read)
+        return _PackedVector(self, data, read)
 
     def decode(self, vector: Vector) -> list[Array]:
         """Returns each segment's tensor, modulo the product of its moduli."""
