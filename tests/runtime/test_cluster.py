@@ -2,35 +2,36 @@
 
 import os
 import signal
+import time
 from collections import Counter
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Worker
 
 import tff_secagg as sa
-from tff_secagg.runtime.cluster import Cluster
+from tff_secagg.runtime.cluster import Cluster, _Lost
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
 federated, local = tff.federated_computation, tff.tensorflow.computation
 PROTOCOLS = [sa.Plaintext(), sa.Additive(), sa.Threshold(), sa.Pairwise(dropout=0.5)]
 NUMBERS = tff.FederatedType(np.int64, tff.CLIENTS)
 FLAGS = [2**client for client in range(12)]
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "dashboard_address": "127.0.0.1:0",
+    "memory_limit": None,
+}
 
 
 @pytest.fixture(scope="module")
 def running():
     with (
         LocalCluster(
-            n_workers=2,
-            threads_per_worker=2,
-            host="127.0.0.1",
-            protocol="tcp://",
-            dashboard_address="127.0.0.1:0",
-            memory_limit=None,
-            silence_logs=50,
+            n_workers=2, threads_per_worker=2, silence_logs=50, **LOOPBACK
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -189,6 +190,39 @@ def test_an_answer_may_take_longer_to_arrive_than_a_poll(client, monkeypatch):
     worker = next(iter(cluster.threads()))
     future = cluster.submit(worker, bytes, 30_000_000)
     assert len(cluster.result(future, worker)) == 30_000_000
+
+
+def test_a_worker_that_returns_at_its_address_does_not_repeat_work(tmp_path):
+    runs, retired = tmp_path / "runs", tmp_path / "retired"
+
+    def work():
+        with runs.open("a") as log:
+            log.write("x")
+        while not retired.exists():
+            time.sleep(0.01)
+
+    async def replace(old):
+        await old.close_gracefully()
+        return await Worker(old.scheduler.address, port=old.port, **LOOPBACK)
+
+    with (
+        LocalCluster(n_workers=2, processes=False, **LOOPBACK) as threads,
+        Client(threads, set_as_default=False) as client,
+    ):
+        cluster, old = Cluster(client), threads.workers[0]
+        future = cluster.submit_once(old.address, work)
+        while not runs.exists():
+            time.sleep(0.01)
+        old.executors.pop("default").shutdown(wait=False)  # Closing would wait for it.
+        new = threads.sync(replace, old)
+        retired.touch()
+        with pytest.raises(_Lost):
+            cluster.result(future, new.address)
+        assert (
+            cluster.result(cluster.submit_once(new.address, abs, -1), new.address) == 1
+        )
+        threads.sync(new.close)
+    assert runs.read_text() == "x"
 
 
 def killing_hook(folder, phase, party):

@@ -1,8 +1,8 @@
 """Runs clients on Dask workers.
 
-Every task is tied to one worker and reads data that was put on that worker alone, so
-Dask can never rerun it behind our back, under masks that were used already. What to
-redo after a loss is decided here.
+Dask may rerun a task behind our back, as when a worker comes back at its old address,
+and that would use masks twice. So clients' work runs only against a ticket that one
+worker process holds and can spend once. What to redo after a loss is decided here.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -86,6 +87,17 @@ class Cluster:
             )
         except distributed.client.FutureCancelledError as error:
             raise _Lost from error
+
+    def submit_once(
+        self, worker: str, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Submit a task that counts as lost if Dask starts it a second time."""
+        ticket = uuid.uuid4().hex
+        try:
+            self.client.run(_hold, ticket, workers=[worker])
+        except (OSError, KeyError) as error:
+            raise _Lost from error
+        return self.submit(worker, _spend, ticket, function, *arguments)
 
     def result(self, future: Any, worker: str) -> Any:
         while True:
@@ -233,7 +245,7 @@ class _Workers:
         packed = shipping.pack((replace(job, arguments=arguments), work))
         cluster, worker = self._cluster, group.worker
         plan = cluster.plan(self._program, worker)
-        return cluster.submit(
+        return cluster.submit_once(
             worker,
             task,
             self._program.key,
@@ -251,6 +263,20 @@ def _too_many_losses(group: _Group) -> ExecutionError:
 
 
 # What follows runs on the workers.
+
+_tickets: set[str] = set()
+
+
+def _hold(ticket: str) -> None:
+    _tickets.add(ticket)
+
+
+def _spend(ticket: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        _tickets.remove(ticket)
+    except KeyError:
+        raise _Lost from None
+    return function(*arguments)
 
 
 @cachetools.cached(
