@@ -117,6 +117,7 @@ def test_nothing_is_overwritten_unasked(models, split):
         ({}, {"order": ["file", "file"]}, "'file' 2 times"),
         ({}, {"servers": 1}, "from 2 to 26 servers"),
         ({}, {"scale": float("nan")}, "scale"),
+        ({}, {"scale": 2.5}, "'bn.count' holds integers"),
         ({}, {"clamp": -1}, "clamp"),
         ({}, {"client": 0, "clients": 3, "run": None}, "common --run"),
         ({}, {"client": 3, "clients": 5}, "no client 5"),

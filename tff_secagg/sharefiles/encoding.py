@@ -79,6 +79,12 @@ class Encoding:
                 f"The scale must be at least 1, and scale × clamp from 1 to 2^38, not "
                 f"{self.scale:g} × {self.clamp:g}."
             )
+        whole = [layer.name for layer in self.layout if layer.integer]
+        if whole and self.scale % 1:
+            raise InputError(
+                f"Layer {whole[0]!r} holds integers, which a scale of {self.scale:g} "
+                "would round. Use a whole number as the scale."
+            )
 
     @property
     def size(self) -> int:
