@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import errno
 import itertools
 import json
@@ -205,6 +206,16 @@ def test_overwriting_removes_only_the_run(run, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_a_result_plots_like_its_folder_and_no_budget_is_kept_unasked(run, tmp_path):
+    result = run(out=tmp_path)
+    assert not (tmp_path / "privacy.json").exists()
+    lines = sa.plot_runs([result, tmp_path]).axes[-1].lines
+    first, second = [line.get_xydata().tolist() for line in lines[1:3]]
+    assert first == second == result.history[["round", "upload_bytes"]].values.tolist()
+    with pytest.raises(sa.InputError, match="not this int"):
+        sa.plot_runs(3)
+
+
 def test_a_folder_in_use_is_refused(run, tmp_path):
     def intrude(state):
         run(out=tmp_path, overwrite=True)
@@ -257,7 +268,9 @@ def test_release_managers_work_inside_a_running_event_loop(run, tmp_path):
     async def as_in_jupyter():
         return run(2, release_managers=managers).history
 
-    added = list(asyncio.run(as_in_jupyter()).added)
+    # asyncio.run would leave this thread without the loop that TFF's tests need.
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        added = list(loop.run_until_complete(as_in_jupyter()).added)
     assert [memory.values()[number]["added"] for number in (1, 2)] == added
     (events,) = tmp_path.iterdir()
     records = tf.data.TFRecordDataset([str(events)]).as_numpy_iterator()

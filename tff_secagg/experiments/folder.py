@@ -125,7 +125,12 @@ class RunFolder:
             path.unlink()
 
     def begin(
-        self, settings: Mapping[str, Any], notes: Mapping[str, Any], start: Checkpoint
+        self,
+        settings: Mapping[str, Any],
+        notes: Mapping[str, Any],
+        start: Checkpoint,
+        *,
+        private: bool,
     ) -> None:
         """Record the run, and bring every file into line with ``start``."""
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
@@ -139,7 +144,8 @@ class RunFolder:
         )
         self._checkpoints.mkdir(exist_ok=True)
         if not self._checkpoint_paths():
-            self.write_ledger(0)
+            if private:
+                self.write_ledger(0)
             self.save_checkpoint(start)
         self._rewrite_metrics(start.history)
 

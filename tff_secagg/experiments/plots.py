@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +68,12 @@ def _column_name(header: str) -> str:
     return usual if usual in _KNOWN_COLUMNS else header
 
 
-def plot_runs(runs: _PathLike | Sequence[_PathLike] | Mapping[str, Any]) -> Figure:
+def plot_runs(runs: Any) -> Figure:
     """Compare runs: accuracy, loss, thresholds, clipped and zeroed counts, bytes, ε.
 
     Args:
-        runs: Run folders, or a mapping from labels to folders or history DataFrames.
+        runs: One run, several, or a mapping from labels to runs. A run is a folder, a
+            history DataFrame or what ``run_experiment`` returned.
     """
     histories = _histories(runs)
     panels = {
@@ -108,18 +109,32 @@ class _NotebookFigure(Figure):
 
 
 def _histories(runs: Any) -> dict[str, pd.DataFrame]:
-    if isinstance(runs, pd.DataFrame):
-        runs = {"run": runs}
     if not isinstance(runs, Mapping):
-        paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-        labels = [Path(path).resolve().name for path in paths]
-        if len(set(labels)) < len(labels):
-            labels = [os.fspath(path) for path in paths]
-        runs = dict(zip(labels, paths, strict=True))
-    return {
-        str(label): run if isinstance(run, pd.DataFrame) else load_history(run)
-        for label, run in runs.items()
-    }
+        several = isinstance(runs, Iterable) and not isinstance(
+            runs, str | pd.DataFrame
+        )
+        listed = list(runs) if several else [runs]
+        runs = dict(zip(_labels(listed), listed, strict=True))
+    return {str(label): _history(run) for label, run in runs.items()}
+
+
+def _labels(runs: list[Any]) -> list[str]:
+    if not all(isinstance(run, str | os.PathLike) for run in runs):
+        return [f"run {number}" for number in range(1, len(runs) + 1)]
+    names = [Path(run).resolve().name for run in runs]
+    return names if len(set(names)) == len(names) else list(map(os.fspath, runs))
+
+
+def _history(run: Any) -> pd.DataFrame:
+    if isinstance(run, str | os.PathLike):
+        return load_history(run)
+    history = run if isinstance(run, pd.DataFrame) else getattr(run, "history", None)
+    if not isinstance(history, pd.DataFrame) or "round" not in history:
+        raise InputError(
+            "A run must be a folder, what run_experiment returned, or a DataFrame with "
+            f"a column called round, not this {type(run).__name__}."
+        )
+    return history
 
 
 def _with_data(

@@ -21,6 +21,7 @@ require_tff()
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.checks import whole_number
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.accountant import Accountant
 from tff_secagg.experiments.checkpoints import Checkpoint, Row
@@ -33,7 +34,6 @@ from tff_secagg.experiments.state_arrays import (
     named_leaves,
     to_arrays,
 )
-from tff_secagg.protocols.settings import whole_number
 from tff_secagg.runtime.simulation import (
     Simulation,
     current_simulation,
@@ -256,7 +256,12 @@ def _open(
         )
     if len(start.history) < rounds:
         folder.discard_model()
-    folder.begin(settings, {**(notes or {}), "rounds": rounds}, start)
+    folder.begin(
+        settings,
+        {**(notes or {}), "rounds": rounds},
+        start,
+        private=settings["run/privacy"] is not None,
+    )
     return state, start.history
 
 
