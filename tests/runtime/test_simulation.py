@@ -160,6 +160,16 @@ def test_structures_and_cohorts_are_checked():
             count(tf.data.Dataset.range(3))
 
 
+def test_a_dataset_that_only_lacks_batching_is_told_so():
+    batches = tff.SequenceType(tff.TensorType(np.float32, [None, 2]))
+    count = local(lambda rows: rows.cardinality(), batches)
+    with sa.simulate():
+        with pytest.raises(sa.InputError, match="Batch the dataset"):
+            count(tf.data.Dataset.from_tensor_slices(tf.zeros([4, 2])))
+        with pytest.raises(sa.InputError, match=r"but has float32\[3\]\.$"):
+            count(tf.data.Dataset.from_tensor_slices(tf.zeros([4, 3])))
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -18,6 +18,7 @@ from tff_secagg.aggregators.parts import Batch, Limit, Output, Shared, Spec, Ste
 from tff_secagg.aggregators.robust import Screen
 from tff_secagg.aggregators.tensors import Tensor, Value
 from tff_secagg.aggregators.thresholds import Threshold
+from tff_secagg.checks import store
 from tff_secagg.errors import InputError
 
 MAX_INTEGER = 2**40
@@ -48,9 +49,9 @@ class FixedPointSum:
         elif self.lower is not None:
             raise InputError("lower needs an upper bound too: give bound.")
         if self.bits is not None:
-            settings.store(self, bits=settings.whole("bits", self.bits, 2, MAX_BITS))
+            store(self, bits=settings.whole("bits", self.bits, 2, MAX_BITS))
         largest = settings.whole("max_integer", self.max_integer, 1, 2**61)
-        settings.store(self, max_integer=largest)
+        store(self, max_integer=largest)
 
     def width(self, spec: Spec) -> int:
         """Return the bits of each float."""

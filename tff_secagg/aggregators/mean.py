@@ -16,6 +16,7 @@ from tff_secagg.aggregators.fixed_point import MAX_WEIGHT, FixedPointSum, weight
 from tff_secagg.aggregators.parts import Batch, Limit, Output, Part, Spec, Step
 from tff_secagg.aggregators.robust import Screen
 from tff_secagg.aggregators.tensors import Tensor, Value, double
+from tff_secagg.checks import store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Mean:
 
     def __post_init__(self) -> None:
         cap = settings.within("max_weight", self.max_weight, 2**-50, 2**50)
-        settings.store(self, max_weight=cap)
+        store(self, max_weight=cap)
 
     def build(self, spec: Spec) -> Step:
         if not spec.finite:

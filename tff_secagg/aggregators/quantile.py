@@ -14,6 +14,7 @@ import tensorflow_federated as tff
 
 from tff_secagg.aggregators import noise, settings, tensors
 from tff_secagg.aggregators.tensors import Tensor, Value
+from tff_secagg.checks import store
 
 # How far the estimate may move from its start, which bounds the way back as well.
 _REACH = 1e12
@@ -67,15 +68,15 @@ class Quantile(tff.templates.EstimationProcess):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         target = settings.within("A Quantile's target", self.target, 0, 1)
-        settings.store(self, target=target)
+        store(self, target=target)
         for name in ("initial", "rate", "multiplier", "expected_clients"):
             if (value := getattr(self, name)) is not None:
                 value = settings.positive(f"A Quantile's {name}", value)
-                settings.store(self, **{name: value})
+                store(self, **{name: value})
         for name in ("increment", "noise"):
             if (value := getattr(self, name)) is not None:
                 value = settings.within(f"A Quantile's {name}", value, 0)
-                settings.store(self, **{name: value})
+                store(self, **{name: value})
 
     def __getstate__(self) -> dict[str, Any]:
         return dataclasses.asdict(self)  # Built computations cannot be pickled.

@@ -55,9 +55,3 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
-
-
-def store(config: object, **checked: Any) -> None:
-    """Put checked values in place of the given ones, in a frozen dataclass."""
-    for name, value in checked.items():
-        object.__setattr__(config, name, value)

@@ -81,7 +81,7 @@ def _count(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tff_secagg.protocols.settings import whole_number
+    from tff_secagg.checks import whole_number
     from tff_secagg.tables import text_table
 
     whole_number("--bits", args.bits, 1, 64)

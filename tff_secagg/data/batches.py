@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tff_secagg.checks import whole_number
 from tff_secagg.data.checks import (
     Array,
     Seed,
     aligned_arrays,
-    check_count,
     seed_sequence,
 )
 from tff_secagg.errors import InputError
@@ -49,7 +49,7 @@ class Batches:
     ) -> None:
         self._arrays = aligned_arrays(named_arrays)
         self._rows = len(next(iter(self._arrays.values())))
-        self._batch_size = check_count("batch_size", batch_size)
+        self._batch_size = whole_number("batch_size", batch_size, 1)
         if last not in ("keep", "drop", "pad"):
             raise InputError(f"last must be 'keep', 'drop' or 'pad', not {last!r}.")
         if last != "keep" and batch_size > self._rows:
@@ -81,7 +81,7 @@ class Batches:
             tf.data.Dataset.from_tensor_slices(self._take(self._next_order())).batch(
                 self._batch_size
             )
-            for _ in range(check_count("epochs", epochs))
+            for _ in range(whole_number("epochs", epochs, 1))
         ]
         return functools.reduce(tf.data.Dataset.concatenate, datasets)
 

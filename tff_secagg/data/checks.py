@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,13 +16,6 @@ MAX_TABLE_BYTES = 2**28
 
 Array = NDArray[Any]
 Seed = int | Sequence[int] | None
-
-
-def check_count(name: str, value: Any) -> int:
-    """Return ``value`` if it is a whole number of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)
 
 
 def seed_sequence(seed: Seed) -> np.random.SeedSequence:

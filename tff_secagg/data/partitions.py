@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tff_secagg.checks import whole_number
 from tff_secagg.data.checks import (
     Array,
     Seed,
     aligned_arrays,
-    check_count,
     seed_sequence,
 )
 from tff_secagg.data.examples import Examples
@@ -70,7 +70,7 @@ def partition_shards(
     """Sort the rows by label, cut them into equal shards, and deal those at random."""
     arrays, random = _arrays(examples), np.random.default_rng(seed_sequence(seed))
     order = _shuffled(arrays, clients, random)
-    count = clients * check_count("shards_per_client", shards_per_client)
+    count = clients * whole_number("shards_per_client", shards_per_client, 1)
     if count > len(order):
         raise InputError(f"{len(order)} rows are too few for {count} shards.")
     by_label = order[np.argsort(_labels(arrays)[order], kind="stable")]
@@ -110,7 +110,7 @@ def _shuffled(
     arrays: Mapping[str, Array], clients: int, random: np.random.Generator
 ) -> Array:
     rows = len(next(iter(arrays.values())))
-    if check_count("clients", clients) > rows:
+    if whole_number("clients", clients, 1) > rows:
         raise InputError(f"{rows} rows are too few for {clients} clients.")
     return random.permutation(rows)
 

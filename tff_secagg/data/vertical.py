@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tff_secagg.data.checks import Array, aligned_arrays, check_count
+from tff_secagg.checks import whole_number
+from tff_secagg.data.checks import Array, aligned_arrays
 from tff_secagg.data.examples import Examples
 from tff_secagg.errors import InputError
 
@@ -83,7 +84,9 @@ def _owned_columns(owners: Owners) -> dict[str, Sequence[str | int] | None]:
     if isinstance(owners, str):
         owners = [owners]
     if not isinstance(owners, Iterable):
-        owners = [f"owner_{index}" for index in range(check_count("owners", owners))]
+        owners = [
+            f"owner_{index}" for index in range(whole_number("owners", owners, 1))
+        ]
     names = list(owners)
     if not names:
         raise InputError("There must be at least one owner.")

@@ -191,18 +191,18 @@ def _cast(array: Any, spec: TensorSpec, path: types.Path) -> Any:
     accepted = _ACCEPTED[spec.dtype.kind] + "O" * integers
     if array.size and array.dtype.kind not in accepted:
         raise ArgumentError(f"{_subject(path)} should be {spec}, not {array.dtype}.")
-    with np.errstate(over="ignore"):
-        if integers:
-            limits = np.iinfo(spec.dtype)
-            fits = (
-                not array.size
-                or limits.min <= int(array.min()) <= int(array.max()) <= limits.max
-            )
-        else:
-            fits = np.array_equal(np.isinf(array), np.isinf(array.astype(spec.dtype)))
-    if not fits:
-        raise ArgumentError(f"{_subject(path)} has a value that {spec} cannot hold.")
-    return array.astype(spec.dtype)
+    if integers:
+        limits = np.iinfo(spec.dtype)
+        if not array.size or (
+            limits.min <= int(array.min()) <= int(array.max()) <= limits.max
+        ):
+            return array.astype(spec.dtype)
+    else:
+        with np.errstate(over="ignore"):
+            cast = array.astype(spec.dtype)
+        if np.count_nonzero(np.isinf(cast)) == np.count_nonzero(np.isinf(array)):
+            return cast
+    raise ArgumentError(f"{_subject(path)} has a value that {spec} cannot hold.")
 
 
 def _sequence(value: Any, element_type: Any, path: types.Path) -> Tensor:
@@ -217,7 +217,7 @@ def _sequence(value: Any, element_type: Any, path: types.Path) -> Tensor:
     if not element_type.is_assignable_from(actual):
         raise ArgumentError(
             f"{_subject(path)} should have elements of type {element_type}, "
-            f"but has {actual}."
+            f"but has {actual}.{_batching_hint(element_type, actual)}"
         )
     if types.sequence_spec(actual).order != types.sequence_spec(element_type).order:
         raise ArgumentError(
@@ -225,6 +225,14 @@ def _sequence(value: Any, element_type: Any, path: types.Path) -> Tensor:
             f"{element_type!r}, and tf.data would order their fields differently."
         )
     return datasets.as_new(value)
+
+
+def _batching_hint(expected: Any, actual: Any) -> str:
+    wanted, given = (types.sequence_spec(one).leaves for one in (expected, actual))
+    one_example = [spec.shape and spec.shape[1:] for spec in wanted]
+    unbatched = one_example == [spec.shape for spec in given]
+    batches = all(spec.shape for spec in wanted)
+    return " Batch the dataset, as with .batch(20)." if unbatched and batches else ""
 
 
 def _subject(path: types.Path) -> str:

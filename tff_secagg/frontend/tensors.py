@@ -27,7 +27,8 @@ _HEADER = struct.Struct("<BBQ")
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """View a tensor without copying it. The view must not be written to."""
-    return np.asarray(tensor._numpy(), object if tensor.dtype == tf.string else None)
+    value = tensor._numpy()
+    return np.asarray(value, object if type(value) is bytes else None)
 
 
 def as_tensor(array: Any, spec: TensorSpec) -> Tensor:

@@ -5,7 +5,7 @@ from tff_secagg.network.channel import Hook, log_sizes
 from tff_secagg.network.conformance import check_protocol
 from tff_secagg.network.dropout import Dropout
 from tff_secagg.network.report import Report
-from tff_secagg.network.session import Session
+from tff_secagg.network.session import Session, check_settings
 from tff_secagg.network.sums import secure_sum
 from tff_secagg.network.traffic import Traffic
 from tff_secagg.network.transcript import Transcript
@@ -20,6 +20,7 @@ __all__ = [
     "Traffic",
     "Transcript",
     "check_protocol",
+    "check_settings",
     "log_sizes",
     "secure_sum",
 ]

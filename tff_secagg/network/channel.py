@@ -47,8 +47,6 @@ class Channel:
     """Counts a message as sent before the hooks, and as received after them."""
 
     def __init__(self, hooks: Sequence[Hook], transcript: bool) -> None:
-        if not isinstance(hooks, Sequence) or not all(map(callable, hooks)):
-            raise InputError("hooks must be a list of functions (message, forward).")
         self.hooks = tuple(hooks)
         self.transcript = transcript
         self.record = Record()

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from tff_secagg.checks import fraction, store, whole_number
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import Protocol
-from tff_secagg.protocols.settings import fraction, store, whole_number
 from tff_secagg.protocols.wire import UPLOAD, client_name, server_name
 
 START, AFTER_UPLOAD = "start", "after_upload"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tff_secagg.checks import whole_number
 from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError, RoundAborted, SecAggError
 from tff_secagg.network.batch import Batch, Partial
@@ -19,7 +20,6 @@ from tff_secagg.network.traffic import Traffic
 from tff_secagg.network.transcript import Transcript
 from tff_secagg.protocols import Message, Protocol, ProtocolError, Round, Segment
 from tff_secagg.protocols.base import Client, Party, Server
-from tff_secagg.protocols.settings import whole_number
 from tff_secagg.protocols.wire import UPLOAD, client_name, client_position
 
 Spread = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
@@ -31,6 +31,23 @@ _CLIENTS_PER_TASK = 16
 # messages for the next, instead of returning it and faulting it in again. The block is
 # never touched, so this costs nothing, and other allocators ignore it.
 np.empty(31 << 20, np.uint8)
+
+
+def check_settings(
+    protocol: object, min_clients: object, dropout: object, hooks: object
+) -> None:
+    """Raises InputError for what ``simulate`` and ``secure_sum`` cannot run with."""
+    if not isinstance(protocol, Protocol):
+        raise InputError(
+            f"protocol must be an object such as Additive(), not {protocol!r}."
+        )
+    whole_number("min_clients", min_clients, 0)
+    if not isinstance(dropout, Dropout | None):
+        raise InputError(
+            f"dropout must be a Dropout, such as Dropout(0.1, seed=0), not {dropout!r}."
+        )
+    if not isinstance(hooks, Sequence) or not all(map(callable, hooks)):
+        raise InputError("hooks must be a list of functions (message, forward).")
 
 
 class Session:
@@ -54,13 +71,7 @@ class Session:
         transcript: bool = False,
         spread: Spread | None = None,
     ) -> None:
-        if not isinstance(protocol, Protocol):
-            raise InputError(
-                f"protocol must be an object such as Additive(), not {protocol!r}."
-            )
-        if not isinstance(dropout, Dropout | None):
-            raise InputError(f"dropout must be a Dropout or None, not {dropout!r}.")
-        min_clients = whole_number("min_clients", min_clients, 0)
+        check_settings(protocol, min_clients, dropout, hooks)
         self._round = round = Round(protocol, segments, clients, min_clients, stage)
         self._schedule = (dropout or Dropout()).schedule(protocol, clients, call, stage)
         self._channel = Channel(hooks, transcript)

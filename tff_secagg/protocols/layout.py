@@ -195,6 +195,10 @@ class Layout:
         ]
 
         def read(block: Block, out: Array) -> None:
+            if isinstance(block.ring, MixedRing):  # Whole tensors, mostly scalars.
+                whole = [flat[piece.segment] for piece in block.pieces]
+                np.concatenate(whole, out=out, casting="unsafe")
+                return
             for index, _, source, target in block.pieces:
                 largest = self.segments[index].largest
                 block.ring.store(out, target, flat[index][source], largest)

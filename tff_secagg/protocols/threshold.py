@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tff_secagg.checks import store, whole_number
 from tff_secagg.crypto import shamir
 from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError
@@ -16,7 +17,6 @@ from tff_secagg.protocols.base import Client, Cost, Protocol, Round, Server
 from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.release import RELEASE, ShareHolder
 from tff_secagg.protocols.segment import Segment
-from tff_secagg.protocols.settings import store, whole_number
 from tff_secagg.protocols.wire import COLLECTOR, HEADER, UPLOAD, Message, ProtocolError
 
 QUORUM, AGREE = "quorum", "agree"

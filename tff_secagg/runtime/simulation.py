@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow_federated as tff
 
+from tff_secagg.checks import whole_number
 from tff_secagg.errors import InputError, LeakError
 from tff_secagg.frontend import results
 from tff_secagg.frontend.arguments import Arguments
 from tff_secagg.network import Dropout, Hook, Report
 from tff_secagg.protocols import Additive, Protocol
-from tff_secagg.protocols.settings import whole_number
 from tff_secagg.runtime.compiled import Compiled, compiled
 from tff_secagg.runtime.invocation import Invocation
 from tff_secagg.runtime.settings import Settings
@@ -151,7 +151,7 @@ def simulate(
     transcript: bool = False,
     default_num_clients: int = 0,
     cluster: distributed.Client | None = None,
-    hooks: Iterable[Hook] = (),
+    hooks: Sequence[Hook] = (),
 ) -> Simulation:
     """Return a TFF context whose secure sums run on ``protocol``.
 
@@ -167,8 +167,6 @@ def simulate(
         cluster: A ``dask.distributed.Client`` on whose workers the clients run.
         hooks: Functions that see, and may drop or alter, each message on its way.
     """
-    if not isinstance(hooks, Iterable):
-        raise InputError("hooks must be a list of functions.")
     settings = Settings(
         protocol,
         min_clients,
@@ -176,6 +174,6 @@ def simulate(
         strict,
         transcript,
         default_num_clients,
-        tuple(hooks),
+        hooks,
     )
     return Simulation(settings, cluster)

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, core
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from tff_secagg.frontend.graphs import functions, protos
 from tff_secagg.plan.graph import Call, Slot
 
+_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _numbers = itertools.count()
 
 
@@ -37,15 +39,28 @@ class FusedGraphs:
             context.context().add_function_def(function)
         names = [function.signature.name for function in library]
         weakref.finalize(self, _unregister, names).atexit = False
+        self._reads_token = any(call.operation.reads_token for call in calls)
+        with tf.device(_CPU):
+            self._unused = tf.constant(""), tf.constant(0, tf.int64)
 
     def __call__(self, inputs: Sequence[Any], draw: int) -> Sequence[Any]:
         eager = context.context()
-        # TensorFlow would keep the tensor of a Python integer for ever.
-        extras = os.urandom(16).hex(), np.array(draw, np.int64)
-        arguments = [*inputs, *(convert_to_eager_tensor(one, eager) for one in extras)]
-        results: Sequence[Any] = execute.execute(
-            self._name, self._output_count, arguments, self._attrs, eager
-        )
+        token, number = self._unused
+        if self._reads_token:
+            token = convert_to_eager_tensor(os.urandom(16).hex(), eager)
+        if draw:  # TensorFlow would keep the tensor of a Python integer for ever.
+            number = convert_to_eager_tensor(np.array(draw, np.int64), eager)
+        try:  # TensorFlow's wrapper of this call would convert every input again.
+            results: Sequence[Any] = pywrap_tfe.TFE_Py_Execute(
+                eager._handle,
+                _CPU,
+                self._name,
+                [*inputs, token, number],
+                self._attrs,
+                self._output_count,
+            )
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
         return results
 
 

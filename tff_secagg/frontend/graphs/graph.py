@@ -28,6 +28,7 @@ class Graph:
     outputs: tuple[Port, ...]
     initializer: str
     session_token: str
+    reads_token: bool
     input_needs: tuple[frozenset[int], ...]  # For each output.
     notes: Mapping[str, int]
     seeded: bool  # Has a random op with a fixed seed.
@@ -41,6 +42,7 @@ class Graph:
         nodes = {node.name: node for node in graph_def.node}
         for_all = protos.ancestors(nodes, filter(None, [proto.initialize_op]))
         input_nodes = [protos.node_of(name) for name, _ in inputs]
+        used = for_all | protos.ancestors(nodes, [name for name, _ in outputs])
         needs = []
         for name, _ in outputs:
             needed = for_all | protos.ancestors(nodes, [name])
@@ -62,6 +64,7 @@ class Graph:
             outputs=outputs,
             initializer=proto.initialize_op,
             session_token=proto.session_token_tensor_name,
+            reads_token=protos.node_of(proto.session_token_tensor_name) in used,
             input_needs=tuple(needs),
             notes=marks.read_notes(_strings(everything)),
             seeded=bool(seeded_ops),
