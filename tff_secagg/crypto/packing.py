@@ -42,7 +42,7 @@ def pack(values: Array, width: int) -> list[Array]:
         return pack(values[:cut], width) + pack(values[cut:], width)
     if deal := _deal(values, width):
         low, shifts = deal
-        rows = values.view("<u8").reshape(len(shifts) + 1, -1)
+        rows = values.reshape(len(shifts) + 1, -1)
         hosts = rows[-1] << shifts
         hosts &= ~low
         hosts |= rows[:-1] & low
@@ -61,8 +61,8 @@ def unpack(data: memoryview, width: int, out: Array) -> None:
         return
     if deal := _deal(out, width):
         low, shifts = deal
-        rows = out.view("<u8").reshape(len(shifts) + 1, -1)
-        hosts = np.frombuffer(data, "<u8").reshape(len(shifts), -1)
+        rows = out.reshape(len(shifts) + 1, -1)
+        hosts = np.frombuffer(data, out.dtype).reshape(len(shifts), -1)
         np.bitwise_and(hosts, ~low, out=rows[:-1])
         rows[:-1] >>= shifts
         np.bitwise_or.reduce(rows[:-1], out=rows[-1])
@@ -86,9 +86,9 @@ def add_packed(total: Array, data: memoryview, width: int) -> None:
         low, shifts = deal
         hosts = np.frombuffer(data, total.dtype)
         total[: len(hosts)] += hosts
-        dealt = hosts.view("<u8").reshape(len(shifts), -1) & ~low
+        dealt = hosts.reshape(len(shifts), -1) & ~low
         dealt >>= shifts
-        total[len(hosts) :] += np.bitwise_or.reduce(dealt).view(total.dtype)
+        total[len(hosts) :] += np.bitwise_or.reduce(dealt)
     elif width == 8 * total.itemsize:
         total += np.frombuffer(data, total.dtype)
     else:
@@ -103,14 +103,18 @@ def _cut(values: Array) -> int:
     return count - count % 64 if count > _LONG and count % 64 else 0
 
 
-def _deal(values: Array, width: int) -> tuple[np.uint64, Array] | None:
-    """If values can be dealt out: their bits in a 64-bit word, and each row's shift."""
-    lane = 8 * values.itemsize
-    spare = lane - width
-    if len(values) % 64 or not len(values) or not 0 < spare < width or width % spare:
+def _deal(values: Array, width: int) -> tuple[Any, Array] | None:
+    """If values can be dealt out: the mask of their bits, and each row's shift."""
+    whole_rows = len(values) and not len(values) % 64
+    return _dealing(values.dtype, width) if whole_rows else None
+
+
+@functools.cache
+def _dealing(lane: np.dtype[Any], width: int) -> tuple[Any, Array] | None:
+    spare = 8 * lane.itemsize - width
+    if not 0 < spare < width or width % spare:
         return None
-    low = (2**width - 1) * ((2**64 - 1) // (2**lane - 1))
-    return np.uint64(low), np.arange(width, 0, -spare).astype(np.uint64)[:, None]
+    return lane.type(2**width - 1), np.arange(width, 0, -spare).astype(lane)[:, None]
 
 
 def _plane(values: Array, offset: int, dtype: np.dtype[Any]) -> Array:
