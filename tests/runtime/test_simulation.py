@@ -439,3 +439,14 @@ def test_encoded_floats_keep_their_names_and_clear_size():
         ("b", 4000),
     ]
     assert traffic.expansion == pytest.approx(traffic.uploaded[0] / 8000, rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int64, np.bool_, np.str_])
+def test_a_large_argument_is_copied_whatever_its_strides(dtype):
+    given = np.random.default_rng(0).integers(0, 2, (300, 600)).astype(dtype).T[::2]
+    expected = given.astype(bytes if dtype is np.str_ else dtype).tolist()
+    same = federated(lambda x: x, tff.TensorType(dtype, given.shape))
+    with sa.simulate():
+        result = same(given)
+    given[...] = 0
+    assert result.tolist() == expected

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import context
-from tensorflow.python.framework.constant_op import convert_to_eager_tensor
+from tensorflow.python.framework.ops import EagerTensor
 
 from tff_secagg.errors import InputError
 from tff_secagg.frontend import datasets
@@ -23,6 +23,7 @@ Tensor: TypeAlias = Any  # An eager tensor; for a sequence, a variant.
 
 _VERSION = b"\x01"
 _HEADER = struct.Struct("<BBQ")
+_ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 16  # In bytes.
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
@@ -32,9 +33,23 @@ def as_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def as_tensor(array: Any, spec: TensorSpec) -> Tensor:
-    # tf.constant, without the dispatch that costs more than a small client's copy.
+    """Copy an array. tf.constant does so twice, after a dispatch that is slower yet."""
     array = np.asarray(array, spec.dtype)
-    return convert_to_eager_tensor(array, context.context(), tf.as_dtype(spec.dtype))
+    own = _aligned_copy(array) if array.nbytes >= _WORTH_ALIGNING else array.copy()
+    eager = context.context()
+    eager.ensure_initialized()
+    return EagerTensor(own, eager.device_name, tf.as_dtype(spec.dtype).as_datatype_enum)
+
+
+def _aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy whose memory TensorFlow can take over."""
+    if array.dtype == object:
+        return array.copy()
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def encode(tensors: Sequence[Tensor]) -> bytes:

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from tff_secagg.checks import whole_number
 from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError, RoundAborted, SecAggError
@@ -26,11 +24,6 @@ Spread = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
 _Mail = tuple[Party, list[Message]]
 _Outcome = tuple[Party, list[Message], list[ProtocolError]]
 _CLIENTS_PER_TASK = 16
-
-# Once glibc has seen a block of this size freed, it keeps the memory of one client's
-# messages for the next, instead of returning it and faulting it in again. The block is
-# never touched, so this costs nothing, and other allocators ignore it.
-np.empty(31 << 20, np.uint8)
 
 
 def check_settings(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tff_secagg import memory
 from tff_secagg.crypto import keys
 from tff_secagg.errors import RoundAborted
 from tff_secagg.protocols import wire
@@ -178,6 +179,8 @@ class Party:
     def _start_payload(self, recipient: str, phase: str, length: int) -> io.BytesIO:
         """Filled in place and handed over without a copy, as a vector can be huge."""
         payload = io.BytesIO(bytes(wire.HEADER.size + length))
+        if length > memory.LARGEST_REUSED_BYTES:
+            memory.ask_for_huge_pages(payload.getbuffer())
         payload.write(self.round.header(self.name, recipient, phase, length))
         return payload
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -46,7 +45,6 @@ class Outcome:
     plain: list[plain.State]
     partials: list[Any] = field(default_factory=list)
     plain_sizes: list[tuple[int, int]] = field(default_factory=list)  # Values, bytes.
-    busy_seconds: float = 0.0
 
 
 class _Vanished(Exception):
@@ -107,7 +105,7 @@ class ClientStage:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self.aggregators = [plain.aggregator(node) for node in stage.plain]
-        self.seconds_per_client: float | None = None  # When it last ran.
+        self.seconds_per_client: float | None = None  # Of CPU, when it last ran.
         self.sent_plain = [slot for _, slot in stage.sent_plain]
         self.summed = [secure.term.value for secure in stage.secure]
         wanted = [*self.summed, *self.sent_plain, *stage.kept]
@@ -182,9 +180,9 @@ class _Run:
             for turn in range(first, len(clients), step):
                 if self._stopped:
                     return
-                start = time.perf_counter()
                 sent = self._attempt(clients[turn], batch)
-                self._fold(turn, sent, _LOOKAHEAD * step, time.perf_counter() - start)
+                if self._stage.plain:
+                    self._fold(turn, sent, _LOOKAHEAD * step)
         except BaseException:
             self.stop()
             raise
@@ -242,16 +240,9 @@ class _Run:
                 )
 
     def _fold(
-        self,
-        turn: int,
-        sent: tuple[Party, list[Tensor]] | None,
-        ahead: int,
-        seconds: float,
+        self, turn: int, sent: tuple[Party, list[Tensor]] | None, ahead: int
     ) -> None:
         with self._turn:
-            self.outcome.busy_seconds += seconds
-            if not self._stage.plain:
-                return
             self._waiting[turn] = sent
             while self._next in self._waiting:
                 if (due := self._waiting.pop(self._next)) is not None:

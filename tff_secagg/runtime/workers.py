@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tff_secagg.network import Session
 from tff_secagg.runtime.clients import ClientStage, Job, Kept, Outcome, Shape, deal
 
-# Below this, clients spend their time in Python and threads only fight for its lock.
-_WORTH_A_THREAD_SECONDS = 0.001
+# With less CPU time, a client is mostly Python, and threads only fight for its lock.
+_WORTH_A_THREAD_SECONDS = 0.0025
 
 
 class StageLost(Exception):
@@ -53,10 +54,9 @@ class LocalWorkers:
         brief = seconds is not None and seconds < _WORTH_A_THREAD_SECONDS
         threads = 1 if brief or self._in_order else _cores()
         batches = [session.batch(part) for part in deal(clients, threads)]
+        start = time.process_time()
         outcome, self.kept = stage.run(job, clients, batches, self.kept)
-        stage.seconds_per_client = (
-            outcome.busy_seconds / len(batches) / (len(clients) or 1)
-        )
+        stage.seconds_per_client = (time.process_time() - start) / (len(clients) or 1)
         return [outcome]
 
 
