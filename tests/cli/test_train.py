@@ -82,6 +82,23 @@ def test_a_killed_run_with_its_own_model_resumes_bit_for_bit(tmp_path, capsys):
     ] == []
 
 
+def test_raw_columns_that_stall_clipping_are_noted_and_can_be_standardized(
+    tmp_path, capsys
+):
+    (tmp_path / "mine.py").write_text(OWN_MODEL)
+    flags = ["--data", TABLE, "--model", tmp_path / "mine.py", "--rounds", 12]
+    assert train(*flags, "--out", tmp_path / "raw") == 0
+    assert "was clipped or zeroed" in capsys.readouterr().out
+    assert train(*flags, "--standardize", "--out", tmp_path / "scaled") == 0
+    assert "was clipped or zeroed" not in capsys.readouterr().out
+
+    rows, _ = sa.data.held_out_split(sa.data.load(TABLE))
+    model = tf.keras.models.load_model(tmp_path / "scaled" / "model.keras")
+    scaled = model.layers[0](rows.x).numpy()
+    np.testing.assert_allclose([scaled.mean(0), scaled.std(0) - 1], 0, atol=1e-3)
+    assert np.mean(model(rows.x).numpy().argmax(1) == rows.y) > 0.8
+
+
 def test_a_stored_run_of_the_first_format_opens_and_resumes(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
     stored = sa.load_history(out)
@@ -157,6 +174,7 @@ def test_bits_partition_and_tensorboard_flags(tmp_path, monkeypatch):
         ("--overwrite --epsilon 1 --clip off", "needs clipping"),
         ("--overwrite --threshold 2", "goes with --protocol threshold"),
         ("--overwrite --partition iid --alpha 1", "--alpha goes with"),
+        ("--overwrite --standardize", "goes with --model"),
         ("--overwrite --label y", "need --data"),
         ("--overwrite --cohort 21", "needs 21 clients, but there are 20"),
         ("--overwrite --cohort 2", "lower --min-clients"),

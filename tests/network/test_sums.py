@@ -149,3 +149,10 @@ def test_needs_no_tensorflow():
         "sys.exit('tensorflow' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_an_upload_too_large_for_the_heap_sums_exactly():
+    vectors = np.random.default_rng(0).integers(0, 2**60, (3, 4_400_000))
+    report = sa.secure_sum(vectors, max_input=2**60)
+    assert report.traffic.uploaded[0] > 32 << 20
+    assert (report.total == vectors.sum(axis=0)).all()

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from tff_secagg.data import Examples
     from tff_secagg.experiments.folder import RunFolder
 
+_TELLING_ROUNDS = 10
+
 
 def add_parser(subparsers: Any) -> None:
     """Add the command."""
@@ -221,8 +223,20 @@ def _summarize(
         lines["Privacy"] = f"{spent}, {_protected_from(args)}"
     if skipped:
         lines["Skipped"] = f"{skipped} of {len(history)} rounds aborted"
+    if _all_held_back(finished):
+        lines["Note"] = (
+            f"Every update of the last {_TELLING_ROUNDS} rounds was clipped or zeroed. "
+            "If that is not meant, --standardize your model's input or raise --clip."
+        )
     for name, text in (lines | {"Saved in": out}).items():
         print(f"{name + ':':19}{text}")
+
+
+def _all_held_back(history: Any) -> bool:
+    recent = history.tail(_TELLING_ROUNDS)
+    counts = recent.filter(["clipped_count", "zeroed_count"]).sum(axis=1)
+    everyone = (counts >= recent["contributors"]) & (counts > 0)
+    return int(everyone.sum()) == _TELLING_ROUNDS
 
 
 def _protected_from(args: argparse.Namespace) -> str:

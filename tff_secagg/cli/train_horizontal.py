@@ -22,7 +22,7 @@ from tff_secagg.experiments.cohorts import Cohort, sample_clients
 
 def prepare(args: argparse.Namespace, train: data.Examples, test: data.Examples) -> Job:
     """Build the process, and the data of each round."""
-    model = Classifier(args.model, train, args.seed)
+    model = Classifier(args.model, train, args.seed, bool(args.standardize))
     partition = _partition(args, dataclasses.replace(train, x=model.shaped(train.x)))
     names = partition.client_ids
     size = args.cohort or len(names)
@@ -70,7 +70,7 @@ def prepare(args: argparse.Namespace, train: data.Examples, test: data.Examples)
         f"{len(names):,} clients ({args.partition} partition), {size:,} a round.",
         keras_model_fn=model.build,
         privacy=aggregator if args.privacy else None,
-        settings={"layers": model.outline()},
+        settings={"layers": model.outline},
     )
 
 

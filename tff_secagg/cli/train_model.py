@@ -29,14 +29,21 @@ _EVALUATION_BATCH = 512
 class Classifier:
     """A way to build a Keras model, checked against the data that it will train on."""
 
-    def __init__(self, source: str | None, train: Examples, seed: int) -> None:
+    def __init__(
+        self, source: str | None, train: Examples, seed: int, standardize: bool
+    ) -> None:
         self._seed = seed
+        self._scaling: dict[str, Any] | None = None
         self._name = f"--model {source}"
         self.input_shape = train.x.shape[1:]
         self._build = _built_in(train) if source is None else _users(source, train)
         try:
             self._sample = self.build()
             self._adopt_input_shape()
+            self.outline = _outline(self._sample)
+            if standardize:
+                self._scaling = _standardizing(train.x, self.input_shape)
+                self._sample = self.build()
             scores = np.asarray(self._sample(self.shaped(train.x[:32])))
         except InputError:
             raise
@@ -55,16 +62,6 @@ class Classifier:
         """The model's size."""
         return int(self._sample.count_params())
 
-    def outline(self) -> list[str]:
-        """Name each layer, with the settings that leave no trace in weights' shapes."""
-        keys = ("activation", "rate", "strides", "padding", "trainable")
-        outline = []
-        for layer in self._sample.layers:
-            found = (getattr(layer, key) for key in keys if hasattr(layer, key))
-            words = (str(getattr(value, "__name__", value)) for value in found)
-            outline.append(" ".join((type(layer).__name__, *words)))
-        return outline
-
     def shaped(self, x: Any) -> Any:
         """Return examples in the shape that the model takes."""
         return x.reshape(-1, *self.input_shape)
@@ -80,7 +77,10 @@ class Classifier:
             model(tf.keras.Input(self.input_shape))
         if getattr(model, "optimizer", None) is not None and model.inputs:
             model = tf.keras.Model(model.inputs, model.outputs, name=model.name)
-        return model
+        if self._scaling is None:
+            return model
+        first = tf.keras.layers.Rescaling(**self._scaling)
+        return tf.keras.Sequential([tf.keras.Input(self.input_shape), first, model])
 
     def model_fn(self) -> Any:
         """Return a new model for TFF."""
@@ -126,15 +126,32 @@ class Classifier:
         self.input_shape = shape
 
 
+def _outline(model: Any) -> list[str]:
+    """Name each layer, with the settings that leave no trace in weights' shapes."""
+    keys = ("activation", "rate", "strides", "padding", "trainable")
+    outline = []
+    for layer in model.layers:
+        found = (getattr(layer, key) for key in keys if hasattr(layer, key))
+        words = (str(getattr(value, "__name__", value)) for value in found)
+        outline.append(" ".join((type(layer).__name__, *words)))
+    return outline
+
+
+def _standardizing(x: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Return the settings of a ``Rescaling`` layer for examples in that shape."""
+    by_column = x.ndim == 2  # A table's columns each have their unit.
+    rows, axis = (x.reshape(-1, *shape), 0) if by_column else (x, None)
+    spread = rows.std(axis, np.float64)
+    scale = 1 / np.where(spread > 0, spread, 1)
+    offset = -rows.mean(axis, np.float64) * scale
+    return {"scale": scale.tolist(), "offset": offset.tolist()}
+
+
 def _built_in(train: Examples) -> Callable[[], Any]:
     x = train.x
     scaling = {"scale": 1.0, "offset": 0.0}
     if train.columns is not None or x.min() < 0 or x.max() > 1:
-        axis = 0 if x.ndim == 2 else None  # A table's columns each have their unit.
-        spread = x.std(axis, np.float64)
-        scale = 1 / np.where(spread > 0, spread, 1)
-        offset = -x.mean(axis, np.float64) * scale
-        scaling = {"scale": scale.tolist(), "offset": offset.tolist()}
+        scaling = _standardizing(x, x.shape[1:])
 
     def build() -> Any:
         layers = tf.keras.layers

@@ -55,6 +55,7 @@ def _add_data_flags(add: Callable[..., Any]) -> None:
 
 def _add_training_flags(add: Callable[..., Any]) -> None:
     add("--model", metavar="FILE.py|MODULE[:FUNCTION]", help="builds your Keras model")
+    add("--standardize", help="centre and scale its input first", **_SWITCH)
     add("--epochs", type=_count, metavar="N", help="on a client a round (default: 1)")
     add("--batch-size", type=_count, metavar="N", help="default: 20")
     add("--learning-rate", type=_positive, metavar="R", help="clients' (default: 0.1)")

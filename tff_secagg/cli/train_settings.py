@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("seed", "label", "client", "ignore", "decimal"),
     *("clients", "partition", "alpha", "cohort", "vertical", "faults", "plain"),
-    *("epochs", "batch_size", "learning_rate"),
+    *("standardize", "epochs", "batch_size", "learning_rate"),
     *("server_optimizer", "server_learning_rate"),
     *("protocol", "servers", "threshold", "dropout", "min_clients"),
     *("clip", "zero", "bits", "rounding"),
@@ -113,6 +113,9 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
         ),
         "--threshold goes with --protocol threshold.": (
             args.threshold and args.protocol != "threshold"
+        ),
+        "--standardize goes with --model; the built-in models scale by themselves.": (
+            args.standardize and not args.model
         ),
         "--label, --client, --ignore and --decimal need --data.": (
             not args.data and (args.label or args.client or args.ignore or args.decimal)
