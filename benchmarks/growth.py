@@ -7,6 +7,7 @@ Updates are made on demand, and every mean is checked against NumPy's.
 
 from __future__ import annotations
 
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,13 @@ def run(clients: int, size: int, runtime: str = "additive") -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "mean.npy"
         options = ("--clients", clients, "--size", size, "--repeats", 3, "--lazy")
-        result = measure("tff_case", "ours", runtime, *options, "--save", path)
+        result = measure("tff_case", f"ours:{runtime}", *options, "--save", path)
         total = np.zeros(size)
         for client in range(clients):
             total += update(client, size)
-        np.testing.assert_allclose(np.load(path), total / clients, rtol=0, atol=1e-6)
-    return {**result, "clients": clients, "size": size}
+        np.testing.assert_allclose(np.load(path)[0], total / clients, rtol=0, atol=1e-6)
+    steady = statistics.median(result["seconds"][f"ours:{runtime}"][1:])
+    return {**result, "steady": steady, "clients": clients, "size": size}
 
 
 def main() -> None:

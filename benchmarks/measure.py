@@ -15,12 +15,14 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.1
 
 
-def measure(module: str, *arguments: object) -> dict[str, Any]:
+def measure(
+    module: str, *arguments: object, python: str | Path = sys.executable
+) -> dict[str, Any]:
     """Return the case's last line of JSON, with the peak memory of its process tree."""
-    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    command = [str(python), "-m", f"benchmarks.{module}", *map(str, arguments)]
     print(*command[2:], file=sys.stderr)
     environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
     # Files, since TFF's worker would hold a pipe open.

@@ -19,9 +19,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks.measure import ROOT, measure, save
 from benchmarks.pairwise_case import Case
 
-ROOT = Path(__file__).resolve().parent.parent
 FLOWER = "flwr==1.42.0"
 CASES = (
     Case(clients=50, length=1_000_000, neighbours=20, threshold=11, dropouts=0),
@@ -43,12 +43,9 @@ def flower_python() -> Path:
     return python
 
 
-def measure(python: Path, module: str, case: Case, repeats: int) -> dict[str, float]:
-    print(f"{module}: {case}", file=sys.stderr)
-    arguments = [json.dumps(dataclasses.asdict(case)), str(1 + repeats)]
-    command = [python, "-m", f"benchmarks.{module}", *arguments]
-    output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE)
-    result = json.loads(output.stdout.splitlines()[-1])
+def run(python: Path, module: str, case: Case, repeats: int) -> dict[str, float]:
+    settings = json.dumps(dataclasses.asdict(case))
+    result = measure(module, settings, 1 + repeats, python=python)
     first, *steady = result["rounds"]
     medians = {key: statistics.median(r[key] for r in steady) for key in first}
     return {**medians, "first_cpu": first["cpu"], "peak_bytes": result["peak_bytes"]}
@@ -88,25 +85,23 @@ def _cells(side: dict[str, float]) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=5, help="rounds after warm-up")
+    parser.add_argument("--repeats", type=int, default=11, help="rounds after warm-up")
     parser.add_argument(
         "--flower-repeats", type=int, default=3, help="the same for Flower; 0 skips it"
     )
-    parser.add_argument("--out", type=Path, default=ROOT / "runs/bench/pairwise.json")
     args = parser.parse_args(argv)
     if args.repeats < 1 or args.flower_repeats < 0:
         parser.error("--repeats must be at least 1, and --flower-repeats at least 0")
     results = []
     for case in CASES:
-        ours = measure(Path(sys.executable), "pairwise_ours", case, args.repeats)
+        ours = run(Path(sys.executable), "pairwise_ours", case, args.repeats)
         flower = None
         if args.flower_repeats:
-            flower = measure(flower_python(), "flower_peer", case, args.flower_repeats)
+            flower = run(flower_python(), "flower_peer", case, args.flower_repeats)
         results.append(
             {"case": dataclasses.asdict(case), "ours": ours, "flower": flower}
         )
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(json.dumps(results, indent=2) + "\n")
+    save("pairwise", results)
     print(table(results))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import resource
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +44,4 @@ class Case:
 def serve(measure: Callable[[Case], dict[str, float]]) -> None:
     """Runs the case given as JSON on the command line, and prints every round."""
     case, rounds = Case(**json.loads(sys.argv[1])), int(sys.argv[2])
-    results = [measure(case) for _ in range(rounds)]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_bytes = peak if sys.platform == "darwin" else peak * 1024
-    print(json.dumps({"rounds": results, "peak_bytes": peak_bytes}))
+    print(json.dumps({"rounds": [measure(case) for _ in range(rounds)]}))

@@ -1,11 +1,10 @@
-"""Times one TFF workload on one runtime, in this process. Prints a line of JSON."""
+"""Times one TFF workload on runtimes that take turns. Prints a line of JSON."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import json
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -77,27 +76,24 @@ def fed_avg_round(clients: int) -> Round:
 
 
 @contextlib.contextmanager
-def stock_runtime() -> Iterator[None]:
-    context = tff.backends.test.create_sync_test_cpp_execution_context()
+def stock_runtime() -> Iterator[Any]:
     try:
-        with tff.framework.get_context_stack().install(context):
-            yield
+        yield tff.backends.test.create_sync_test_cpp_execution_context()
     finally:
         for worker in psutil.Process().children():  # It would outlive us.
             worker.kill()
 
 
 @contextlib.contextmanager
-def two_dask_workers() -> Iterator[None]:
+def two_dask_workers() -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
         Client(cluster) as client,
-        sa.simulate(cluster=client),
     ):
-        yield
+        yield sa.simulate(cluster=client)
 
 
 RUNTIMES = {
@@ -110,28 +106,38 @@ RUNTIMES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=["stock", "ours", "fedavg"])
-    parser.add_argument("runtime", choices=RUNTIMES)
+    parser.add_argument(
+        "sides", nargs="+", metavar="WORK:RUNTIME", help="such as ours:additive"
+    )
     parser.add_argument("--clients", type=int, required=True)
     parser.add_argument("--size", type=int, default=0)
     parser.add_argument("--lazy", action="store_true")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--save", required=True, help="where the result goes, as .npy")
+    parser.add_argument("--save", required=True, help="where the results go, as .npy")
     args = parser.parse_args()
 
     warnings.simplefilter("ignore", sa.LeakWarning)
-    with RUNTIMES[args.runtime]():
-        if args.work == "fedavg":
-            run = fed_avg_round(args.clients)
-        else:
-            run = mean_round(args.work, args.clients, args.size, args.lazy)
-        seconds = []
+    install = tff.framework.get_context_stack().install
+    sides, results = {}, {}
+    seconds: dict[str, list[float]] = {side: [] for side in args.sides}
+    with contextlib.ExitStack() as stack:
+        for side in args.sides:
+            work, runtime = side.split(":")
+            context = stack.enter_context(RUNTIMES[runtime]())
+            with install(context):
+                if work == "fedavg":
+                    sides[side] = context, fed_avg_round(args.clients)
+                else:
+                    run = mean_round(work, args.clients, args.size, args.lazy)
+                    sides[side] = context, run
         for _ in range(1 + args.repeats):
-            start = time.perf_counter()
-            result = run()
-            seconds.append(time.perf_counter() - start)
-    np.save(args.save, result)
-    print(json.dumps({"first": seconds[0], "steady": statistics.median(seconds[1:])}))
+            for side, (context, run) in sides.items():
+                with install(context):
+                    start = time.perf_counter()
+                    results[side] = run()
+                    seconds[side].append(time.perf_counter() - start)
+    np.save(args.save, list(results.values()))
+    print(json.dumps({"seconds": seconds}))
 
 
 if __name__ == "__main__":
