@@ -132,6 +132,9 @@ class SplitRing(Ring):
         cut = len(values) // self._bytes * 4
         return values[:cut].view("<u4"), values[cut:].view(self._high)
 
+    def _carries(self, low: Array, other_low: Array) -> Array:
+        return (low < other_low).view(np.uint8).astype(self._high, copy=False)
+
     def empty(self, count: int) -> Array:
         return np.empty(count * self._bytes, np.uint8)
 
@@ -140,19 +143,23 @@ class SplitRing(Ring):
         low[where] = values
         if largest < 2**32 or values.itemsize <= 4:
             high[where] = 0
-        else:  # Picking bits 32 to 47 is faster than shifting them down.
+        else:
+            # Read four bytes late, each word starts with a value's high half. Narrowing
+            # those is several times faster than a shift or a strided copy.
             little = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
-            high[where] = little.view("<u2")[2::4]
+            own = high[where]
+            own[:-1] = little.view("<u4")[1:-1].view("<u8")
+            own[-1:] = little[-1:] >> 32
 
     def add(self, total: Array, values: Array) -> None:
         (low, high), (other_low, other_high) = self._halves(total), self._halves(values)
         low += other_low
         high += other_high
-        high += (low < other_low).view(np.uint8)
+        high += self._carries(low, other_low)
 
     def subtract(self, total: Array, values: Array) -> None:
         (low, high), (other_low, other_high) = self._halves(total), self._halves(values)
-        high -= (low < other_low).view(np.uint8)
+        high -= self._carries(low, other_low)
         high -= other_high
         low -= other_low
 
@@ -176,7 +183,7 @@ class SplitRing(Ring):
         low, high = self._halves(total)
         other_low = np.frombuffer(data, low.dtype, len(low))
         low += other_low
-        high += (low < other_low).view(np.uint8)
+        high += self._carries(low, other_low)
         packing.add_packed(high, data[low.nbytes :], self.width - 32)
 
 
