@@ -9,6 +9,7 @@ reveal no carries. Values with the same modulus are cut into cache-sized blocks,
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -81,6 +82,11 @@ class Vector:
     def __sub__(self, other: Vector) -> Vector:
         negated = tuple((not added, start) for added, start in other._terms)
         return Vector(self._layout, self._terms + negated)
+
+    def masked(self, seeds: Iterable[tuple[bool, bytes]]) -> Vector:
+        """Adds, or else subtracts, each seed's expansion. There may be millions."""
+        masks = tuple((added, functools.partial(Prg, seed)) for added, seed in seeds)
+        return Vector(self._layout, self._terms + masks)
 
     def blocks(self) -> Iterator[tuple[Block, Array]]:
         """Computes the vector, yielding each block with a new array of its values."""

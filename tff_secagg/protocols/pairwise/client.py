@@ -146,12 +146,10 @@ class PairwiseClient(Client):
             )
         self._expected = UNMASK
         round, me = self.round, self._position
-        vector += round.layout.expand(common.self_seed(round, self._self_secret, me))
-        for peer, seed in self._pair_seeds.items():
-            mask = round.layout.expand(seed)
-            vector = vector + mask if me < peer else vector - mask
+        seeds = [(True, common.self_seed(round, self._self_secret, me))]
+        seeds += [(me < peer, seed) for peer, seed in self._pair_seeds.items()]
         self._pair_seeds = {}
-        return [self.message(round.protocol.coordinator, UPLOAD, vector)]
+        return [self.message(round.protocol.coordinator, UPLOAD, vector.masked(seeds))]
 
     def _unmask(self, body: memoryview) -> list[bytes] | None:
         """Gives up one of each neighbour's two secrets, never both."""

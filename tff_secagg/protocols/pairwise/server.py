@@ -154,13 +154,13 @@ class PairwiseServer(Server):
             self._revealed.setdefault(owner, {})[client] = share
 
     def total(self) -> Vector:
-        round, total = self.round, self.sum
+        round, seeds = self.round, []
         for owner in self._commitments:
             if owner in self.contributors:
                 secret = self._rebuild(owner)
                 if common.commitment(round, secret, owner) != self._commitments[owner]:
                     raise _wrong_shares(owner)
-                total -= round.layout.expand(common.self_seed(round, secret, owner))
+                seeds.append((False, common.self_seed(round, secret, owner)))
             elif peers := self.contributors.intersection(self._rosters[owner]):
                 key = common.mask_key(round, self._rebuild(owner), owner)
                 if key.public != self._public_keys[owner][1]:
@@ -168,9 +168,8 @@ class PairwiseServer(Server):
                 for peer in peers:
                     agreed = key.agree(self._public_keys[peer][1])
                     seed = common.pair_seed(round, agreed, owner, peer)
-                    mask = round.layout.expand(seed)
-                    total = total + mask if owner < peer else total - mask
-        return total
+                    seeds.append((owner < peer, seed))
+        return self.sum.masked(seeds)
 
     def _rebuild(self, owner: int) -> bytes:
         revealed, roster = self._revealed.get(owner, {}), self._rosters[owner]
