@@ -2,7 +2,7 @@
 
 Dask may rerun a task behind our back, as when a worker comes back at its old address,
 and that would use masks twice. So clients' work runs only against a ticket that one
-worker process holds and can spend once. What to redo after a loss is decided here.
+worker holds and can spend once. What to redo after a loss is decided here.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ _TRANSFER_SECONDS = 600
 _WAIT_FOR_WORKERS_SECONDS = 120
 _LOSSES_PER_GROUP = 3
 _KEPT_STAGES = 64
+_TICKETS = "tff_secagg_tickets"
 _TIMEOUTS = (TimeoutError, distributed.TimeoutError)  # Two classes on Python 3.10.
 
 
@@ -93,8 +94,13 @@ class Cluster:
     ) -> Any:
         """Submit a task that counts as lost if Dask starts it a second time."""
         ticket = uuid.uuid4().hex
+
+        # Local, so that the worker answers without first importing TensorFlow.
+        def hold(dask_worker: Any) -> None:
+            vars(dask_worker).setdefault(_TICKETS, set()).add(ticket)
+
         try:
-            self.client.run(_hold, ticket, workers=[worker])
+            self.client.run(hold, workers=[worker])
         except (OSError, KeyError) as error:
             raise _Lost from error
         return self.submit(worker, _spend, ticket, function, *arguments)
@@ -264,16 +270,10 @@ def _too_many_losses(group: _Group) -> ExecutionError:
 
 # What follows runs on the workers.
 
-_tickets: set[str] = set()
-
-
-def _hold(ticket: str) -> None:
-    _tickets.add(ticket)
-
 
 def _spend(ticket: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        _tickets.remove(ticket)
+        vars(distributed.get_worker())[_TICKETS].remove(ticket)
     except KeyError:
         raise _Lost from None
     return function(*arguments)
