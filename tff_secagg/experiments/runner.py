@@ -34,6 +34,7 @@ from tff_secagg.experiments.state_arrays import (
     named_leaves,
     to_arrays,
 )
+from tff_secagg.processes.checks import check_model_fn
 from tff_secagg.runtime.simulation import (
     Simulation,
     current_simulation,
@@ -185,8 +186,7 @@ def _initial_state(process: Any, keras_model_fn: Any, seed: int) -> tuple[Any, A
     state = process.initialize()
     if keras_model_fn is None:
         return state, None
-    if isinstance(keras_model_fn, tf.keras.Model) or not callable(keras_model_fn):
-        raise InputError("keras_model_fn must be a function that builds a new model.")
+    check_model_fn("keras_model_fn", keras_model_fn)
     tf.keras.utils.set_random_seed(seed)
     model = keras_model_fn()
     if not isinstance(model, tf.keras.Model) or not hasattr(

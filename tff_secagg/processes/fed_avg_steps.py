@@ -11,6 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.errors import InputError
+from tff_secagg.processes.checks import check_optimizer
 from tff_secagg.processes.local import LocalModel, ModelWeights
 from tff_secagg.processes.typed import tensorflow
 
@@ -32,15 +33,8 @@ class FedAvgSteps:
         server_optimizer: Any,
         learning_rate_fn: Callable[[Any], Any] | None,
     ) -> None:
-        for side, optimizer in (
-            ("client", client_optimizer),
-            ("server", server_optimizer),
-        ):
-            if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
-                raise InputError(
-                    f"{side}_optimizer_fn must come from tff.learning.optimizers, such "
-                    f"as build_sgdm(0.1), not be a {type(optimizer).__name__}."
-                )
+        check_optimizer("client_optimizer_fn", client_optimizer)
+        check_optimizer("server_optimizer_fn", server_optimizer)
         self._model_fn = model_fn
         self._client_optimizer = client_optimizer
         self._server_optimizer = server_optimizer

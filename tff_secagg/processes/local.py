@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.errors import InputError
+from tff_secagg.processes.checks import check_model_fn
 
 ModelWeights = tff.learning.models.ModelWeights
 
@@ -26,11 +27,7 @@ class LocalModel:
     """A fresh copy of the user's model, in the graph that is being traced."""
 
     def __init__(self, model_fn: Callable[[], Any]) -> None:
-        if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
-            raise InputError(
-                "model_fn must be a function that builds a new model on each call, "
-                f"not a {type(model_fn).__name__}."
-            )
+        check_model_fn("model_fn", model_fn)
         with warnings.catch_warnings():
             # TFF warns that it will not train these variables. Our FedAvg does.
             warnings.filterwarnings("ignore", "Batch Normalization contains")

@@ -13,6 +13,7 @@ import tensorflow_federated as tff
 from tff_secagg.aggregators.factories import fixed_point_sum
 from tff_secagg.errors import InputError
 from tff_secagg.marks import client_state
+from tff_secagg.processes.checks import check_optimizer
 from tff_secagg.processes.typed import federated, tensorflow
 from tff_secagg.processes.vertical_steps import Party, PartyState
 
@@ -56,11 +57,7 @@ def build_vertical_learning(
         aggregator: An unweighted ``tff.aggregators`` factory that sums; by default
             ``fixed_point_sum(1024)``.
     """
-    if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
-        raise InputError(
-            "optimizer must be a tff.learning.optimizers.Optimizer, such as "
-            f"build_adam(0.01), not a {type(optimizer).__name__}."
-        )
+    check_optimizer("optimizer", optimizer)
     if aggregator is None:
         aggregator = fixed_point_sum(ACTIVATION_BOUND)
     if not isinstance(aggregator, tff.aggregators.UnweightedAggregationFactory):

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_secagg.errors import InputError
+from tff_secagg.processes.checks import check_model_fn
 
 
 class PartyState(NamedTuple):
@@ -34,11 +35,7 @@ class Party:
         input_shape: tuple[int, ...],
         optimizer: Any,
     ) -> None:
-        if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
-            raise InputError(
-                f"{name} must be a function that builds a new Keras model on each "
-                f"call, not a {type(model_fn).__name__}."
-            )
+        check_model_fn(name, model_fn)
         self._name = name
         self._model_fn = model_fn
         self._input_shape = input_shape

@@ -1,0 +1,25 @@
+"""Checks on the models and optimizers that users hand to a process."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_secagg.errors import InputError
+
+
+def check_model_fn(name: str, model_fn: object) -> None:
+    """Refuse all but a function. A Keras model is callable too."""
+    if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
+        raise InputError(
+            f"{name} must be a function that builds a new model on each call, "
+            f"not a {type(model_fn).__name__}."
+        )
+
+
+def check_optimizer(name: str, optimizer: object) -> None:
+    if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
+        raise InputError(
+            f"{name} must come from tff.learning.optimizers, such as build_sgdm(0.1), "
+            f"not be a {type(optimizer).__name__}."
+        )
