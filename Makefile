@@ -1,15 +1,16 @@
 # Every target does its own set-up. `make PYTHON=/path/to/python ...` chooses the
 # interpreter that a new .venv is made from.
 
+PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUICK := $(wildcard $(addprefix tests/, bridge/test_install.py crypto network proofs \
 	protocols sharefiles support cli/test_cost.py cli/test_flags.py cli/test_main.py \
 	cli/test_plot.py cli/test_shares.py data/test_array_files.py data/test_examples.py \
 	data/test_limits.py data/test_preprocessing.py data/test_tables.py \
-	test_find_python.py experiments/test_streams.py))
+	experiments/test_streams.py))
 
-.PHONY: help setup test quick coverage programs lint docs demo bench notebooks check-install pins
+.PHONY: help setup test quick coverage programs lint docs demo bench notebooks check-install pins test-oldest
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | \
@@ -49,9 +50,15 @@ bench: setup  ## Run the benchmarks
 notebooks: .venv/.jupyterlab  ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab notebooks
 
-check-install:  ## Train from a wheel and from a git URL, in new environments (slow)
-	scripts/check-install wheel
-	scripts/check-install git
+check-install:  ## Install as users do, into new environments, and train (slow)
+	for way in wheel git uv hosted; do PYTHON=$(PYTHON) scripts/check-install $$way || exit; done
+
+test-oldest:  ## Run the tests on the oldest versions that setup.cfg allows (needs uv)
+	uv venv --quiet --clear --seed --python 3.10 .venv-oldest
+	uv pip install --quiet --python .venv-oldest --compile-bytecode \
+		--resolution lowest-direct --editable '.[dev]'
+	.venv-oldest/bin/tff-secagg setup
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile
 
 pins:  ## Bring the pinned versions up to date with their sources (needs uv)
 	uv pip compile --quiet setup.cfg --extra dev --extra notebooks --universal \
@@ -62,7 +69,9 @@ pins:  ## Bring the pinned versions up to date with their sources (needs uv)
 		--output-file mkdocs/requirements.txt
 
 $(BIN)/pip:
-	python=$$(scripts/find-python) && "$$python" -m venv --clear .venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "This needs Python 3.10 or newer: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
 
 .venv/.installed: setup.cfg constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv; the first time, this takes a few minutes."
@@ -76,6 +85,6 @@ $(BIN)/pip:
 
 # The manual is built from the source alone, so this needs no TensorFlow.
 .venv-docs/.installed: mkdocs/requirements.txt
-	python=$$(scripts/find-python) && "$$python" -m venv --clear .venv-docs
+	$(PYTHON) -m venv --clear .venv-docs
 	.venv-docs/bin/python -m pip install --quiet --requirement $<
 	@touch $@

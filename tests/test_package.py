@@ -31,7 +31,9 @@ def test_the_reference_has_every_export_once():
 def test_the_manual_states_the_limits_that_hold():
     page = (ROOT / "docs" / "api.md").read_text()
     assert re.findall(r"\| (\d[^|]*) \|$", page, re.M) == [
-        *(f"{n:,}" for n in (limits.SERVERS, limits.CLIENTS, limits.OWNERS)),
+        *(f"{n:,}" for n in (limits.SERVERS, limits.CLIENTS, limits.POPULATION)),
+        *(f"{n:,}" for n in (limits.CORRELATED_ROUNDS, limits.CANARY_VALUES)),
+        f"{limits.OWNERS:,}",
         f"{limits.EPOCHS:,}",
         "2⁶³ − 1",
         f"{len(share.SERVER_NAMES)}; 2 as text",

@@ -1,7 +1,8 @@
 """Programs written against a release keep working: its calls and flags still bind.
 
-`released_api.json` holds what has been released. After a release, add its new names
-with `python tests/test_promises.py`. Entries are never removed or changed.
+`released_api.json` holds what has been released. Add new names
+and arguments with `python tests/test_promises.py`. Entries are never removed, and
+change only by hand, with an upgrade step in CHANGELOG.md.
 """
 
 import argparse
@@ -14,6 +15,12 @@ import pytest
 
 PINNED = Path(__file__).with_name("released_api.json")
 PACKAGES = ["", ".data", ".protocols", ".sharefiles"]
+# The library makes these and users read them, so their constructors are no promise.
+RETURNED = {
+    *("Audit", "ExperimentResult", "MetricsAggregator", "Partition", "Preprocessing"),
+    *("Release", "Report", "Simulation", "SplitReport", "Traffic", "Transcript"),
+    "VerticalProcess",
+}
 
 
 def spelled(default):
@@ -44,7 +51,7 @@ def exported_calls():
         module = importlib.import_module(f"tff_secagg{package}")
         for name in module.__all__:
             export, path = getattr(module, name), f"{module.__name__}.{name}"
-            calls[path] = parameters(export)
+            calls[path] = [] if name in RETURNED else parameters(export)
             for own in own_attributes(export) if inspect.isclass(export) else ():
                 calls[f"{path}.{own}"] = parameters(getattr(export, own))
     return calls
@@ -94,6 +101,12 @@ def test_released_calls_still_bind():
     assert {name: found for name, found in problems.items() if found} == {}
 
 
+def test_every_export_and_flag_is_pinned():
+    pinned = json.loads(PINNED.read_text())
+    assert exported_calls().keys() - pinned["calls"].keys() == set()
+    assert flags().keys() - pinned["flags"].keys() == set()
+
+
 def test_released_flags_still_parse():
     released, today = json.loads(PINNED.read_text())["flags"], flags()
     assert released.keys() - today.keys() == set()
@@ -126,7 +139,11 @@ if __name__ == "__main__":
     pinned = json.loads(PINNED.read_text()) if PINNED.exists() else {}
     sections = []
     for title, entries in {"calls": exported_calls(), "flags": flags()}.items():
-        merged = sorted({**entries, **pinned.get(title, {})}.items())
+        released = pinned.get(title, {})
+        for name in released.keys() & entries.keys() if title == "calls" else ():
+            if not breaks(released[name], entries[name]):
+                released[name] = entries[name]  # With the arguments that it has gained.
+        merged = sorted({**entries, **released}.items())
         lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in merged)
         sections.append(f'"{title}": {{\n{lines}\n}}')
     PINNED.write_text("{\n" + ",\n".join(sections) + "\n}\n")

@@ -6,8 +6,4 @@ does not import TensorFlow.
 
 import lazy_loader
 
-from tff_secagg.bridge import process_wide
-
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-process_wide.adapt_tff_on_import()

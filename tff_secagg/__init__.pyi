@@ -43,6 +43,7 @@ from .experiments.histories import load_history as load_history
 from .experiments.plots import plot_runs as plot_runs
 from .experiments.result import ExperimentResult as ExperimentResult
 from .experiments.runner import run_experiment as run_experiment
+from .experiments.store.models import load_model as load_model
 from .experiments.sweeps import sweep as sweep
 from .network import Dropout as Dropout
 from .network import Network as Network

@@ -57,10 +57,47 @@ def test_a_whole_multiplier_drops_nothing():
     assert 23.2 > spent(10) == spent(10.0) > epsilon({(Gaussian(0.6),): 100}, 1e-5, 0.1)
 
 
+def exact_renyi_epsilon(rate, rounds, delta):
+    """For sampled Gaussian noise with a multiplier of 1, by integration."""
+    orders, x = np.arange(1.1, 11, 0.1), np.linspace(-30, 30, 60_001)
+    ratio = 1 - rate + rate * np.exp(x - 0.5)
+    moments = [np.trapezoid(scipy.stats.norm.pdf(x) * ratio**a, x) for a in orders]
+    divergences = rounds * np.log(moments) / (orders - 1)
+    slack = np.log1p(-1 / orders) - np.log(delta * orders) / (orders - 1)
+    return min(divergences + slack)
+
+
+def test_a_divergence_rounded_below_zero_is_no_perfect_privacy():
+    spent, rounds = (Gaussian(1e3),), 10**15
+    found = epsilon({spent: rounds}, 1e-5, 1e-7)
+    assert found >= gaussian_epsilon(1e-7 * 1e-3 * rounds**0.5, 1e-5) > 0
+
+
+def test_very_many_sampled_rounds_take_the_renyi_bound():
+    rate, rounds = 1e-3, 10**9
+    # So many small steps add up to nearly a Gaussian mechanism.
+    nearly = gaussian_epsilon(rate * (rounds * np.expm1(1 / 30**2)) ** 0.5, 1e-5)
+    assert nearly < epsilon({(Gaussian(30.0),): rounds}, 1e-5, rate) < 1.1 * nearly
+
+
+@pytest.mark.parametrize(
+    ("rounds", "separation", "most"), [(1, 1, 1), (7, 2, 9), (50, 7, 3), (9, 10**12, 2)]
+)
+def test_the_heaviest_client_is_the_sum_of_its_columns(rounds, separation, most):
+    first = toeplitz._coefficients(toeplitz.PUBLISHED, rounds)
+    matrix = scipy.linalg.toeplitz(first, np.zeros(rounds))
+    expected = matrix[:, ::separation][:, :most].sum(axis=1)
+    found = toeplitz._heaviest(toeplitz.PUBLISHED, rounds, separation, most)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
 def test_other_events_keep_their_renyi_bound_and_their_spelling():
     event = dp_accounting.PoissonSampledDpEvent(0.1, dp_accounting.GaussianDpEvent(1.0))
     spent = costs.of_event(event)
-    assert epsilon({spent: 100}, 1e-5) == pytest.approx(7.8993, rel=1e-4)
+    # At a fractional order the divergence is an alternating series, whose exact sum
+    # gives 7.8993. dp-accounting adds the terms' magnitudes, which bounds it above.
+    assert exact_renyi_epsilon(0.1, 100, 1e-5) == pytest.approx(7.8993, rel=1e-4)
+    assert epsilon({spent: 100}, 1e-5) == pytest.approx(7.90385, rel=1e-5)
     everything = (*spent, Skellam(2.0), Correlated(1.0, *toeplitz.PUBLISHED, 3, 4))
     assert costs.read(costs.spell(everything)) == everything
     assert renyi_epsilon({(Gaussian(1),): 1}, 1e-5) == pytest.approx(4.7285, rel=1e-4)

@@ -10,10 +10,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import tff_secagg as sa
+from tff_secagg.accounting import epsilon as accounting
+from tff_secagg.accounting import toeplitz
 from tff_secagg.cli import main
 from tff_secagg.experiments import cohorts as sampler
 
@@ -78,3 +81,50 @@ def test_correlated_noise_goes_on_from_its_buffers(resume):
     """This one had `--privacy correlated --epsilon 8 --rounds 5`."""
     history, _ = resume("run-v2-correlated")
     assert history.epsilon.iloc[-1] == pytest.approx(8, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("refitted", 12), ("sampled", 5)])
+def test_a_budget_keeps_its_noise_when_a_search_would_end_elsewhere(
+    tmp_path, monkeypatch, name, rounds
+):
+    """Both had `--epsilon 8`: one `--privacy correlated`, one `--sampling-rate 0.5`."""
+    monkeypatch.setattr(toeplitz, "fitted", lambda *_: ((0.5, 0.2, 0.1), (0.1,) * 3))
+    monkeypatch.setattr(accounting, "least_noise", lambda *_: 99.0)
+    out = shutil.copytree(FIXTURES / f"run-v2-{name}", tmp_path / name)
+    flags = ["--data", FIXTURES / "sites.csv", "--out", out]
+    assert main(["train", "--resume", *map(str, flags)]) == 0
+    history = sa.load_history(out)
+    assert len(history) == rounds
+    assert history.epsilon.iloc[-1] == pytest.approx(8, rel=1e-3)
+    assert len(json.loads((out / "privacy.json").read_text())["rounds"]) == 1
+
+
+def test_a_run_on_a_table_with_categories_and_gaps_goes_on_as_it_began(tmp_path):
+    out = shutil.copytree(FIXTURES / "run-v2-table", tmp_path / "run")
+    flags = ["--data", FIXTURES / "wards.csv", "--out", out, "--rounds", 5]
+    assert main(["train", "--resume", *map(str, flags)]) == 0
+    expected = sa.load_history(FIXTURES / "run-v2-table-continued.csv")
+    columns = ["test_accuracy", "test_loss", "train_loss", "clipping_norm"]
+    history = sa.load_history(out)
+    pd.testing.assert_frame_equal(history[columns], expected[columns], rtol=1e-4)
+
+
+SITES = [[1018.9, 1.32], [1010, 0.5]]
+WARDS = pd.DataFrame({"age": [None, 80.0, 25.0], "ward": ["west", "east", "north"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "first_outputs"),  # As TensorFlow 2.14 gave them.
+    [
+        ("run-v1-cohorts", [0.7255052, 0.7358817]),
+        ("run-v2-cohorts", [0.7677839, 0.8122602]),
+        ("run-v2-table", [0.0235548, 0.1748479, 0.7277730]),
+        ("run-v2-vertical", [1.1308206, 0.6467509, 0.2832407]),
+    ],
+)
+def test_a_stored_model_predicts_what_it_did(name, first_outputs):
+    rows, preprocessing = np.float32(SITES), FIXTURES / name / "preprocessing.json"
+    if preprocessing.exists():
+        rows = sa.data.Preprocessing.read(preprocessing).apply(WARDS)
+    outputs = sa.load_model(FIXTURES / name)(rows)
+    np.testing.assert_allclose(outputs[:, 0], first_outputs, rtol=1e-4)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from distributed import LocalCluster
 
 import tff_secagg as sa
@@ -38,7 +37,7 @@ def train(*flags):
 
 
 def weights(out):
-    model = tf.keras.models.load_model(out / "model.keras")
+    model = sa.load_model(out)
     return [array.tobytes() for array in model.get_weights()]
 
 
@@ -93,7 +92,7 @@ def test_raw_columns_that_stall_clipping_are_noted_and_can_be_standardized(
     assert "was clipped or zeroed" not in capsys.readouterr().out
 
     rows, _ = sa.data.held_out_split(sa.data.load(TABLE))
-    model = tf.keras.models.load_model(tmp_path / "scaled" / "model.keras")
+    model = sa.load_model(tmp_path / "scaled")
     scaled = model.layers[0](rows.x).numpy()
     np.testing.assert_allclose([scaled.mean(0), scaled.std(0) - 1], 0, atol=1e-3)
     assert np.mean(model(rows.x).numpy().argmax(1) == rows.y) > 0.8
@@ -102,7 +101,7 @@ def test_raw_columns_that_stall_clipping_are_noted_and_can_be_standardized(
 def test_a_stored_run_of_the_first_format_opens_and_resumes(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
     stored = sa.load_history(out)
-    model = tf.keras.models.load_model(out / "model.keras")
+    model = sa.load_model(out)
     _, test = sa.data.held_out_split(sa.data.load(TABLE))
     right = np.argmax(model(test.x), 1) == test.y
     assert right.mean() == stored.test_accuracy.iloc[-1]

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tff_secagg as sa
 from tff_secagg.cli import main
@@ -23,7 +22,7 @@ def test_a_sampled_run_says_against_whom_and_scales_by_public_rows(tmp_path, cap
     printed = capsys.readouterr().out
     assert f"ε = {spent:.4g}" in printed
     assert "neither the cohorts nor their sizes" in printed
-    scaling = tf.keras.models.load_model(tmp_path / "model.keras").layers[0]
+    scaling = sa.load_model(tmp_path).layers[0]
     means = -np.array(scaling.offset) / scaling.scale
     private, public = sa.data.held_out_split(sa.data.load(TABLE))
     assert means == pytest.approx(public.x.mean(0), rel=1e-4)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tff_secagg as sa
 from tff_secagg.cli import main
@@ -13,7 +12,7 @@ def train(tmp_path_factory):
     def train(*flags):
         out = tmp_path_factory.mktemp("run")
         assert main(["train", "--out", str(out), *flags]) == 0
-        return sa.load_history(out), tf.keras.models.load_model(out / "model.keras")
+        return sa.load_history(out), sa.load_model(out)
 
     return train
 

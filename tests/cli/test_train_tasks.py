@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn.datasets
-import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
@@ -51,7 +50,7 @@ def test_regression_reports_and_predicts_in_the_targets_units(train, tmp_path, k
     last = train(frame, f"--task regression --evaluate-every 50 {kind}").iloc[-1]
     assert last.test_mae < 55
     _, test = data.held_out_split(data.load(frame, task="regression"))
-    model = tf.keras.models.load_model(tmp_path / "run" / "model.keras")
+    model = sa.load_model(tmp_path / "run")
     errors = model(test.x).numpy().ravel() - test.y
     assert last.test_mae == pytest.approx(np.mean(abs(errors)), 1e-4)
     assert last.test_rmse == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
@@ -69,8 +68,8 @@ def test_a_sigmoid_learns_a_table_and_applies_to_new_rows(
     assert capsys.readouterr().out.startswith("Read 200 rows")
     saved = data.Preprocessing.read(tmp_path / "run" / "preprocessing.json")
     new = saved.apply(pd.DataFrame({"age": [None, 60.0], "ward": ["west", "east"]}))
-    chances = tf.keras.models.load_model(tmp_path / "run" / "model.keras")(new)
-    assert [saved.classes[int(p > 0.5)] for p in chances] == ["go", "stay"]
+    chances = sa.load_model(tmp_path / "run")(new)
+    assert [saved.classes[int(p > 0.5)] for (p,) in chances] == ["go", "stay"]
 
 
 def test_a_single_logit_that_starts_at_zero_is_no_probability(tmp_path):

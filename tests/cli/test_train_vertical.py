@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+import tff_secagg as sa
 from tff_secagg import cli, data
 
 EPOCHS = 15
@@ -36,7 +37,7 @@ def test_three_owners_beat_any_one_and_come_close_to_central_training(tmp_path):
     assert set(history.contributors) == {3}
 
     test = digits[1]
-    saved = tf.keras.models.load_model(tmp_path / "model.keras")
+    saved = sa.load_model(tmp_path)
     assert np.mean(np.argmax(saved(test.x), 1) == test.y) == pytest.approx(accuracy)
 
 
@@ -52,7 +53,7 @@ def test_a_table_is_scaled_and_a_resumed_run_equals_an_unbroken_one(tmp_path):
     assert resumed.test_loss.tolist() == unbroken.test_loss.tolist()
     assert unbroken.clipped_count.sum() == 0
 
-    saved = tf.keras.models.load_model(tmp_path / "two" / "model.keras")
+    saved = sa.load_model(tmp_path / "two")
     predicted = np.argmax(saved(table[list("abcd")].to_numpy()), 1)
     assert np.mean(predicted == (table.label == "low")) > 0.9
 

@@ -112,7 +112,7 @@ def test_an_upload_in_one_pass_equals_one_in_steps(agree, monkeypatch, width):
 
     def packed():
         out = np.empty(space.packed_size, np.uint8)
-        (space.encode_lazily(0, values) - masks).pack_into(out)
+        (space.encode_lazily(0, values) - masks)._pack_into(out)
         return out.tobytes(), b"".join((space.encode(0, values) - masks).pack())
 
     fused, in_steps = agree(packed, "split_minus", "split", "combine_split")
@@ -193,4 +193,45 @@ kernels.combine(total := np.array([5], "u4"), total.copy(), np.uint32(7), True)
 assert total == 3 and kernels.combine.stats.cache_path is None
 """,
         NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator",
+    )
+
+
+SUM_WITH_A_KERNEL = """
+import numpy as np
+from tff_secagg.crypto import kernels
+kernels.combine(total := np.array([5], "u4"), total.copy(), np.uint32(7), True)
+assert total == 3
+"""
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_truncated_cache_is_made_anew(tmp_path, suffix):
+    run_python(SUM_WITH_A_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[:40])
+    run_python(SUM_WITH_A_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
+    check = "assert kernels.combine.stats.cache_hits"
+    run_python(SUM_WITH_A_KERNEL + check, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "broken", ["numba.core.caching.IndexDataCacheFile._open_for_write", "fcntl.flock"]
+)
+def test_kernels_work_when_their_cache_is_full_or_cannot_be_locked(tmp_path, broken):
+    patch = f"""
+from unittest import mock
+failing = mock.patch("{broken}", side_effect=OSError(28, "No space left")).start()
+"""
+    code = patch + SUM_WITH_A_KERNEL + "assert failing.called"
+    run_python(code, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_sums_work_with_numba_turned_off():
+    run_python(
+        """
+import numpy as np, tff_secagg as sa
+vectors = [np.arange(10**6)] * 8
+assert (sa.secure_sum(vectors, max_input=2**40).total == 8 * vectors[0]).all()
+""",
+        NUMBA_DISABLE_JIT="1",
     )

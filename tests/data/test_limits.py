@@ -1,4 +1,7 @@
+import tracemalloc
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from tff_secagg import InputError, data, sharefiles
@@ -45,3 +48,29 @@ def test_classes_keep_the_order_that_stored_runs_have(tmp_path):
     names = ("Fig 2", "fig 10", "zoo", "été")
     np.savez(tmp_path / "a.npz", x=np.zeros((4, 1)), y=names[::-1])
     assert data.load(tmp_path / "a.npz").classes == names
+
+
+@pytest.mark.parametrize("column", ["site", "ward", "label"])
+def test_one_long_cell_takes_room_only_once(tmp_path, column):
+    rows = 5_000
+    frame = pd.DataFrame(
+        {
+            "site": ["a", "b"] * (rows // 2),
+            "ward": ["east", "west"] * (rows // 2),
+            "age": np.arange(rows) % 7,
+            "label": ["go", "stay"] * (rows // 2),
+        }
+    )
+    frame.loc[0, column] = "x" * 100_000
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    tracemalloc.start()
+    try:
+        examples = data.load(tmp_path / "a.csv", client="site")
+        partition = data.partition_by_client(data.held_out_split(examples)[0])
+        data.partition_by_client(frame[["age"]], frame["site"].tolist())
+        data.held_out_split({"y": frame["label"].to_numpy()})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert {"a", "b"} <= set(partition.client_ids)
+    assert peak < 400e6  # Reading reserves 268 MB. Room in every row would be 2 GB.

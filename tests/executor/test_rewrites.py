@@ -275,3 +275,88 @@ def test_a_recurrent_layer_has_the_same_gradient_on_both_paths():
             seen.append(run([[1, 2, 3]]))
     assert np.all(np.asarray(seen[0]) > 0)
     np.testing.assert_allclose(*seen, rtol=1e-6)
+
+
+def nan_times_zero(x):
+    return (x / x) * 0.0
+
+
+def in_a_loop(function):
+    return lambda x: tf.while_loop(
+        lambda i, _: i < 1, lambda i, y: (i + 1, tf.function(function)(y)), (0, x)
+    )[1]
+
+
+@both_paths
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda function: function,
+        tf.function,
+        in_a_loop,
+        lambda f: lambda x: tf.cond(x < 9, lambda: tf.function(f)(x), lambda: x),
+        lambda f: lambda x: Dataset.range(1).reduce(x, lambda y, _: f(y)),
+    ],
+    ids=["top", "function", "loop", "branch", "reduction"],
+)
+@pytest.mark.parametrize(
+    ("function", "given", "expected"),
+    [
+        (nan_times_zero, 0.0, np.nan),
+        (lambda x: tf.reduce_mean(tf.fill([0], x)) * tf.zeros_like(x), 1.0, np.nan),
+        (lambda x: tf.reduce_sum(x ** tf.constant([2.0, 2.0])), 3.0, 18),
+        (lambda x: tf.reduce_sum(x ** tf.constant([0.5] * 3)), 4.0, 6),
+        (lambda x: tf.add_n([x, -x, x * 2.0**-30, x * 0.0]), 1.0, 2.0**-30),
+    ],
+    ids=["NaN times 0", "empty mean times 0", "squares", "roots", "sum in order"],
+)
+def test_arithmetic_is_as_written(function, given, expected, place, optimize):
+    with sa.simulate(optimize=optimize):
+        found = at_each_client(place(function), np.float32)([given])
+    np.testing.assert_equal(found, [expected])
+
+
+@both_paths
+def test_a_zero_from_another_graph_is_multiplied_too(optimize):
+    @federated(tff.FederatedType(np.float32, tff.CLIENTS))
+    def run(x):
+        zero = tff.federated_eval(local(lambda: 0.0), tff.CLIENTS)
+        return tff.federated_map(local(lambda a, b: a * b), (x, zero))
+
+    with sa.simulate(optimize=optimize):
+        assert np.isnan(run([np.inf])).all()
+
+
+def table_read_then_written(x):
+    table = tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, 1)
+    before = table.lookup(0)
+
+    @tf.function
+    def write(before):
+        table.insert(0, x)
+        return before
+
+    return write(before) * 100 + table.lookup(0)
+
+
+def written_then_read(x):
+    variable = tf.Variable(1)
+    before = tf.function(lambda: variable.assign(x) * 0 + 1)()
+    return before * 100 + variable.read_value()
+
+
+def with_a_write_that_nothing_needs(x):
+    variable = tf.Variable(100)
+    variable.assign(0)  # As on TFF, this is never run.
+    return variable + x
+
+
+@both_paths
+@pytest.mark.parametrize(
+    "function",
+    [table_read_then_written, written_then_read, with_a_write_that_nothing_needs],
+)
+def test_reads_and_writes_keep_their_order_however_often_they_run(function, optimize):
+    clients = 300 if optimize else 10
+    with sa.simulate(optimize=optimize):
+        assert at_each_client(function, np.int32)([7] * clients) == [107] * clients

@@ -4,12 +4,14 @@ import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import types
 from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import numpy as np
 import pandas as pd
 import pytest
@@ -251,6 +253,16 @@ def test_a_result_plots_like_its_folder_and_no_budget_is_kept_unasked(run, tmp_p
     assert first == second == result.history[["round", "upload_bytes"]].values.tolist()
     with pytest.raises(sa.InputError, match="not this int"):
         sa.plot_runs(3)
+
+
+def test_a_lock_left_on_another_machine_says_how_to_free_it(run, tmp_path, monkeypatch):
+    # As on a file system without flock, where a lock is a file that a kill leaves.
+    monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)
+    (lock := tmp_path / "lock").write_text("4242\nanother-machine\n")
+    with pytest.raises(sa.InputError, match=f"delete {re.escape(str(lock))}"):
+        run(out=tmp_path, resume=True)
+    lock.unlink()
+    assert len(run(out=tmp_path, resume=True).history)
 
 
 def test_a_folder_in_use_is_refused(run, tmp_path):

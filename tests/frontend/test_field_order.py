@@ -87,14 +87,14 @@ def test_an_order_that_was_never_recorded_is_refused(monkeypatch):
         patch.setattr(field_order, "record", lambda proto, signature: None)
         selects, reads = selecting(Point, Point), y_minus_x(Point)
     with sa.simulate():
-        with pytest.raises(sa.UnsupportedError, match="Import tff_secagg before"):
+        with pytest.raises(sa.UnsupportedError, match="as it was defined"):
             selects([[0]])
         assert reads([Point(9, 2)]) == 7
 
 
-def test_the_order_is_recorded_when_tff_is_imported_second():
+def test_the_order_is_recorded_without_importing_tff_secagg():
     script = (
-        "import tff_secagg, collections, numpy as np, tensorflow_federated as tff\n"
+        "import collections, numpy as np, tensorflow_federated as tff\n"
         "rows = tff.SequenceType(collections.OrderedDict(y=np.int32, x=np.int32))\n"
         "same = tff.tensorflow.computation(lambda data: data, rows)\n"
         "proto = tff.framework.serialize_computation(same)\n"

@@ -191,7 +191,7 @@ def test_broadcasts_retrieval_and_plain_values_count_and_stages_add_up(segments)
     shares = (64 + 32 + 51) / 100 * len(segments)  # A lone client needs 6 bits.
     seconds = 0.5 + 2 + retrieval + 4 + 0.5 + 0.5 + shares
     assert report.simulated_by_phase["upload"] == pytest.approx(seconds)
-    twice = Report.combine([report, report])
+    twice = Report._combine([report, report])
     assert twice.simulated_seconds == pytest.approx(2 * report.simulated_seconds)
 
 
@@ -222,13 +222,13 @@ def test_the_split_into_batches_changes_nothing(protocol):
 
 def test_a_draw_depends_on_the_seed_and_the_id_alone():
     network = Network(uplink=stats.uniform(1, 1), compute=stats.uniform(1, 1))
-    links = network.links(range(2000))
+    links = network._links(range(2000))
     assert stats.kstest(links.compute, stats.uniform(1, 1).cdf).pvalue > 0.001
     assert abs(np.corrcoef(links.uplink, links.compute)[0, 1]) < 0.1
-    again = network.links([0, 2], ids=np.array([1500, 9, 7]))
+    again = network._links([0, 2], ids=np.array([1500, 9, 7]))
     assert again.compute.tolist() == links.compute[[1500, 7]].tolist()
     other = Network(compute=network.compute, seed=1)
-    assert other.links([7]).compute != links.compute[7]
+    assert other._links([7]).compute != links.compute[7]
     assert repr(other) == "Network(compute=uniform(1, 1), seed=1)"
 
 
@@ -247,7 +247,7 @@ def test_the_report_says_why_each_client_did_not_count():
         batch.upload(client, [VECTORS[0]], Cheat.PROOF if client == 2 else None)
     report = end(session, batch)
     assert report.absent == {0: "dropped", 1: "late", 2: "rejected", 3: "lost"}
-    assert Report.combine([report, run(protocol)]).absent == report.absent
+    assert Report._combine([report, run(protocol)]).absent == report.absent
 
 
 def test_rates_by_client_use_the_draws_of_a_plain_rate():

@@ -124,7 +124,7 @@ def test_each_row_is_the_message_that_its_client_would_send(monkeypatch):
 
     round, values = Round(sa.Additive(), SEGMENTS, CLIENTS, 1), inputs()
     count_seeds()
-    payloads = round.bulk.upload(CLIENTS, round.bulk.encode(values))
+    payloads = round._bulk.upload(CLIENTS, round._bulk.encode(values))
     assert len({row[32:].tobytes() for row in payloads["server 1"]}) == len(CLIENTS)
     count_seeds()
     for row, client in enumerate(CLIENTS):

@@ -62,8 +62,8 @@ def stage(name, number):
 
 
 def test_stages_combine_and_names_are_escaped():
-    report = Report.combine([stage("<b>mean</b>", 0), stage("variance", 1)])
-    traffic = report.traffic.with_tensors([("model", "download", 10, 40)])
+    report = Report._combine([stage("<b>mean</b>", 0), stage("variance", 1)])
+    traffic = report.traffic._with_tensors([("model", "download", 10, 40)])
     assert traffic.uploaded == (2 * (32 + 20 + 32 + 32),) * 4
     assert traffic.downloaded == (80,) * 4
     assert traffic.tensors == (

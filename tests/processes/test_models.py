@@ -140,3 +140,49 @@ def test_large_targets_that_stall_the_default_mean_draw_a_warning():
     process = sa.build_fed_avg(variable_model, SGD)
     with pytest.warns(UserWarning, match="up to round 10.*scale the model's inputs"):
         sa.run_experiment(process, clients, 10, progress=False)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("ours", [True, False], ids=["ours", "stock"])
+def test_normalization_uses_statistics_that_arrive_as_weights(ours, optimize):
+    def model_fn():
+        return variable_model(layers.Normalization())
+
+    def adapted():
+        model = keras_model(layers.Normalization())
+        model.layers[0].adapt(X)
+        return model
+
+    build = sa.build_fed_avg if ours else tff.learning.algorithms.build_weighted_fed_avg
+    mean = sa.secure_mean(zero=None, clip=100.0)
+    process = build(
+        model_fn,
+        tff.learning.optimizers.build_sgdm(0.0),
+        model_aggregator=mean,
+        metrics_aggregator=sa.secure_metrics(),
+    )
+    predicted = ((X - X.mean(0)) / X.std(0)).sum(1, keepdims=True)
+    expected = np.mean((predicted - Y) ** 2)
+    evaluate = sa.build_federated_evaluation(model_fn)
+    with sa.simulate(optimize=optimize):
+        result = sa.run_experiment(
+            process,
+            CLIENTS,
+            40 if optimize else 1,  # Past TensorFlow's first ninety calls.
+            keras_model_fn=adapted,
+            evaluate=lambda weights: evaluate(weights, CLIENTS),
+            progress=False,
+        )
+    losses = result.history[["train_loss", "test_loss"]]
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    np.testing.assert_allclose(result.model(X), predicted, atol=1e-4)
+
+
+def test_normalization_follows_weights_that_tff_assigns():
+    model = keras_model(layers.Normalization())
+    statistics = [np.float32([1, 2]), np.float32([4, 16]), np.int64(9)]
+    weights = models.ModelWeights(model.trainable_weights, statistics)
+    weights.assign_weights_to(model)
+    assert model(np.float32([[3, 10]])) == 3
+    assert model.layers[0].mean.numpy().tolist() == [[1, 2]]
+    assert layers.Normalization(mean=1, variance=4)(np.float32([5])) == 2

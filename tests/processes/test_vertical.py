@@ -71,7 +71,7 @@ def test_gradients_equal_those_of_the_same_network_in_one_place(process):
         for _ in range(2):
             loss, expected = central_step(state)
             state, metrics = process.next(state, process.pad(SLICES), LABELS)
-            assert metrics["training"]["loss"] == pytest.approx(loss, abs=1e-5)
+            assert metrics["training"]["loss"] == pytest.approx(float(loss), abs=1e-5)
             found = [party.weights for party in [*state.owners, state.server]]
             for one, other in zip(
                 *map(tf.nest.flatten, (found, expected)), strict=True
@@ -140,3 +140,31 @@ def test_a_short_batch_is_explained(process):
 def test_unusable_settings_are_refused(options, message):
     with pytest.raises(sa.InputError, match=message):
         build(**options)
+
+
+def test_an_owners_normalization_uses_the_statistics_in_its_state():
+    def bottom():
+        one = tf.keras.layers.Dense(1, kernel_initializer="ones")
+        return tf.keras.Sequential([tf.keras.layers.Normalization(), one])
+
+    def top():
+        one = tf.keras.layers.Dense(1, kernel_initializer="ones")
+        return tf.keras.Sequential([one])
+
+    slices = dict.fromkeys("abc", np.full((2, 1), 7, np.float32))
+    labels = np.zeros((2, 1), np.float32)
+    process = sa.build_vertical_learning(
+        bottom,
+        top,
+        loss=tf.keras.losses.MeanSquaredError(),
+        optimizer=tff.learning.optimizers.build_sgdm(0.0),
+        example_batch=(slices, labels),
+    )
+    with sa.simulate():
+        state = process.initialize()
+        for owner in state.owners:
+            owner.weights[:2] = np.float32([3]), np.float32([16])  # So 7 becomes 1.
+        for _ in range(40):
+            state, metrics = process.next(state, process.pad(slices), labels)
+            assert metrics["training"]["loss"] == pytest.approx(3**2)
+    np.testing.assert_allclose(process.to_keras(state)(slices), 3)

@@ -27,7 +27,7 @@ def main():
         programs = [options.replay]
     else:
         print(f"Seed {options.seed}", flush=True)
-        floats = options.programs // 6
+        floats = options.programs // 4
         programs = numeric.draw_programs(floats, options.seed) if floats else []
         programs += strategies.draw_programs(options.programs - floats, options.seed)
     covered, with_stock, differing = collections.Counter(), 0, 0

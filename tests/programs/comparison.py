@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import time
 import warnings
 from collections.abc import Mapping
 
@@ -12,11 +13,17 @@ import tensorflow as tf
 import tff_secagg as sa
 from tests.programs import program as programs
 from tests.programs.moves import MustFailError
+from tests.programs.steps import WRITERS
 from tests.programs.stock import suits_stock
+from tests.programs.strategies import words
 
 # Floats are small multiples of a quarter, so only the division in a mean rounds.
 RELATIVE_TOLERANCE = 1e-6
 OURS = {"tuned": {}, "oracle": {"optimize": False}}
+# TensorFlow learns what each op costs, and after some ninety calls runs them in another
+# order. So the tuned path is called often, and most often if the order could matter.
+CALLS, CALLS_WITH_WRITES = 3, 150
+SECONDS_OF_REPEATS = 2  # A graph that cannot be tuned starts anew in each call anyway.
 
 
 def plain(value):
@@ -78,16 +85,27 @@ def differences(program, stock=None):
     if stock and suits_stock(program):
         runtimes["stock"] = stock.run
     found = {}
+    tuned_calls = CALLS_WITH_WRITES if WRITERS.keys() & words(program) else CALLS
     for name, run in runtimes.items():
-        try:
-            result = run(call)
-        except Exception as error:
-            if expected != "an error" or isinstance(error, TimeoutError):
-                found[name] = _describe(error)
-        else:
-            if not same(result, expected):
-                found[name] = f"gave {result}\n    and not {expected}"
+        deadline = time.monotonic() + SECONDS_OF_REPEATS
+        for number in range(tuned_calls if name == "tuned" else 1):
+            if problem := _problem(lambda run=run: run(call), expected):
+                found[name] = f"{problem}\n    in call {number + 1}"
+            if problem or time.monotonic() > deadline:
+                break
     return found
+
+
+def _problem(call, expected):
+    try:
+        result = call()
+    except Exception as error:
+        if expected != "an error" or isinstance(error, TimeoutError):
+            return _describe(error)
+    else:
+        if not same(result, expected):
+            return f"gave {result}\n    and not {expected}"
+    return None
 
 
 def _describe(error):

@@ -19,6 +19,35 @@ from tff_secagg.crypto import compiled as kernels
 from tff_secagg.executor.tuned import tails
 from tff_secagg.runtime import compiled, crowds
 
+
+def _through(dtype):
+    """Most of these floats do not fit."""
+    return lambda x, k: tf.cast(tf.cast(x * 300, dtype), x.dtype)
+
+
+def _nan_times_zero(x, k):
+    product = tf.sqrt(x) * tf.zeros_like(x)
+    return tf.where(tf.math.is_nan(product), k + 1, x)
+
+
+def _broadcast_power(x, k):
+    return x + tf.reduce_sum(tf.reduce_max(x) ** tf.constant([2, 2], x.dtype))
+
+
+def _sign_of_zero(x, k):
+    return x + tf.sign(1 / tf.maximum(x - x, -(x - x)))
+
+
+# Stock TFF is no judge of these: its answer depends on what its optimiser knows.
+EDGES = {
+    "through uint8": _through(tf.uint8),
+    "through int16": _through(tf.int16),
+    "through uint32": _through(tf.uint32),
+    "NaN times zero": _nan_times_zero,
+    "broadcast power": _broadcast_power,
+    "sign of zero": _sign_of_zero,
+    "sum of four": lambda x, k: tf.add_n([x, x * k, x * 3, x * 1e-3]),
+}
 # Each takes the vector and a scalar that the server broadcast.
 STEPS = {
     "times": lambda x, k: x * k,
@@ -37,6 +66,7 @@ STEPS = {
         tf.reduce_max(abs(x)) > k, lambda: tf.zeros_like(x), lambda: x
     ),
     "tanh": lambda x, k: tf.tanh(x),
+    **EDGES,
 }
 ENCODINGS = {
     "cast": lambda x: tf.cast(x, tf.int64),
@@ -51,7 +81,7 @@ FEATURES = frozenset([*STEPS, *ENCODINGS, "vector", "sliced", "listed"])
 PROGRAMS = st.fixed_dictionaries(
     {
         "numeric": st.sampled_from(["vector", "vector", "sliced", "listed"]),
-        "size": st.sampled_from([1, 5, 1000, 5000]),
+        "size": st.sampled_from([1, 3, 5, 1000, 5000]),
         "clients": st.integers(1, 6),
         "scalar": st.sampled_from([0.0, 0.1, 1.0, 3.7, -2.5, 1e6]),
         "graphs": st.lists(
@@ -160,9 +190,10 @@ def differences(program, stock=None):
     """Map each path whose sum is not the oracle's to how far off it is."""
     run, given = computation(program), arguments(program)
 
-    def outcome():
+    def outcome(copies=1):
+        scalar, values = given
         try:
-            return run(*given)
+            return run(scalar, values * copies)
         except sa.InputError:  # A float overflowed, so its integer is out of range.
             return None
 
@@ -173,6 +204,13 @@ def differences(program, stock=None):
         with path():
             if not np.array_equal(result := outcome(), expected):
                 found[name] = _off(result, expected)
+    for copies in _around_stacking(program):
+        with sa.simulate():
+            result, multiple = outcome(copies), None
+        if expected is not None:
+            multiple = expected * copies
+        if not np.array_equal(result, multiple):
+            found[f"{copies * program['clients']} clients"] = _off(result, multiple)
     if stock and suits_stock(program) and expected is not None:
         # Its TensorFlow is another build, whose floats can differ in their last bits.
         result, centre = stock.run(outcome), program["clients"] * LARGEST
@@ -184,9 +222,17 @@ def differences(program, stock=None):
     return found
 
 
+def _around_stacking(program):
+    """How many copies of the cohort fall just short of being stacked, and reach it."""
+    if program["numeric"] != "vector" or program["size"] > 1000:
+        return []
+    enough = -(-crowds.FEWEST_CLIENTS // program["clients"])
+    return [enough - 1, enough]
+
+
 def suits_stock(program):
     """Rounding would turn a difference in the last bit into a large one."""
-    return not features(program) & {"round", "floor"}
+    return not features(program) & {"round", "floor", *EDGES}
 
 
 def _off(result, expected):

@@ -204,6 +204,37 @@ def _count_python(x, scope):
     return [(n + scope["counter"][0]) % LIMIT for n in x]
 
 
+def _overwrite(x, _, nesting):
+    """Read variables, and hand what was read to a call that overwrites them."""
+    variables = [tf.Variable([1]) for _ in range(4)]
+
+    def write(row, before):
+        for variable in variables:
+            variable.assign([tf.reduce_sum(row)])
+        return tf.concat([tf.stack(before), row], 0)
+
+    def read_and_write(row):
+        return _function(write)(row, [tf.reshape(v, []) for v in variables])
+
+    def call(row, depth):
+        """Only a function orders what is in it: a branch or a loop does not."""
+        if depth == 0:
+            return read_and_write(row)
+        if depth == 1:
+            return tf.cond(tf.size(row) < 999, lambda: call(row, 0), lambda: row)
+        if depth == 2:
+            return _function(lambda own: call(own, 1))(row)
+        return tf.while_loop(
+            lambda i, _: i < 1,
+            lambda i, own: (i + 1, call(own, 1)),
+            (tf.constant(0), row),
+            shape_invariants=(tf.TensorShape([]), ANY_ROW),
+        )[1]
+
+    row = call(x, nesting)
+    return tf.concat([row[:LONGEST], variables[0] % LIMIT], 0)
+
+
 # TFF lets only the top of a computation make resources.
 RESOURCES = {
     "variables": Step(
@@ -227,6 +258,11 @@ WRITERS = {
         _mutable_table, lambda x, _: [n // 2 if n in x else MISSING for n in range(5)]
     ),
     "counter": Step(_counter, _counter_python, ("chain with counter",)),
+    "overwrite": Step(
+        _overwrite,
+        lambda x, _, nesting: [*[1, 1, 1, 1, *x][:LONGEST], sum(x) % LIMIT],
+        ("number",),
+    ),
 }
 LOOKUP = Step(
     lambda x, scope: scope["table"].lookup(x % 4),

@@ -31,6 +31,8 @@ def _move_suits_stock(name, *arguments):
         # It makes slices in the declared order, and tf.data reads a mapping sorted.
         return not _unsorted(arguments[0], ["dict", "OrderedDict"])
     if "computation" in MOVES[name].arguments:
+        if "overwrite" in words(arguments[-1]):
+            return False  # Its reads race with its writes.
         # Its optimiser takes a row that an iterator grew to be empty, when it fills a
         # table.
         if {"iterate", "table"} <= {*words(arguments[-1])}:

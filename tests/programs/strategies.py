@@ -77,7 +77,7 @@ def _computations(draw):
     names = _step_names(2, NOTHING) + [*steps.RESOURCES] * 4
     chain = draw(_lists(_steps(names, 1, NOTHING), [1, 2, 2, 3]))
     # A wrong static shape shows only when something reads it.
-    last = [*steps.WRITERS, "counter", "size", "shape"]
+    last = [*steps.WRITERS, "counter", "overwrite", "size", "shape"]
     return chain + draw(_lists(_steps(last, 1, NOTHING), [0, 1]))
 
 

@@ -40,6 +40,20 @@ def test_runtimes_give_the_answer(index, programs, theirs):
     assert not found, comparison.report(programs[index], found)
 
 
+@pytest.mark.parametrize("nesting", range(4))
+def test_a_call_may_overwrite_what_it_was_given(nesting):
+    program = {
+        "moves": [("federated_map", "clients", [("overwrite", nesting)])],
+        "takes": dict.fromkeys(["server", "clients"], ("value", "row", None)),
+        "gives": dict.fromkeys(["server", "clients"], ("value", "row")),
+        "container": "tuple",
+        "server": [],
+        "clients": [[7], [2, 3]],
+    }
+    found = comparison.differences(program)
+    assert not found, comparison.report(program, found)
+
+
 REGROUPED = {
     "numeric": "vector",
     "size": 1000,
@@ -51,8 +65,13 @@ REGROUPED = {
 }
 
 
+AT_THE_EDGES = [
+    REGROUPED | {"size": 3, "scalar": 3.7, "graphs": [[step]]} for step in numeric.EDGES
+]
+
+
 @pytest.mark.parametrize(
-    "program", [REGROUPED, *numeric.draw_programs(NUMERIC_COUNT, seed=0)]
+    "program", [REGROUPED, *AT_THE_EDGES, *numeric.draw_programs(NUMERIC_COUNT, seed=0)]
 )
 def test_fast_paths_give_the_oracles_integers(program, theirs):
     found = numeric.differences(program, theirs)

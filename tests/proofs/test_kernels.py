@@ -47,6 +47,16 @@ def test_dot_products(monkeypatch, short, length, checks):
         assert dots.tolist() == plain_dot_products(vector, codes(), checks)
 
 
+@pytest.mark.parametrize("length", [5, 16, 1001])
+def test_dot_products_without_numba(monkeypatch, length):
+    monkeypatch.setattr(wraparound.compiled, "kernels", lambda: None)
+    monkeypatch.setattr(wraparound, "_SHORT", 0)
+    monkeypatch.setattr(wraparound, "_PIECE", 8)
+    vector = uniform(1, length)
+    dots = wraparound.dot_products(vector, codes(), 9)
+    assert dots.tolist() == plain_dot_products(vector, codes(), 9)
+
+
 class Constant:
     """Codes that put every element into one bucket, the worst case for its sums."""
 

@@ -86,7 +86,7 @@ def test_exactly_the_false_and_the_forged_are_rejected(protocol):
     assert report.attackers == tuple(range(1, 13))
     assert not report.refused
     assert "11 (at 2, 3, 4, 5, 6, ...)" in repr(report)
-    assert Report.combine([report, run(protocol, good)[1]]).rejected == report.rejected
+    assert Report._combine([report, run(protocol, good)[1]]).rejected == report.rejected
 
 
 @pytest.mark.parametrize("protocol", CHECKING[::2], ids=repr)

@@ -50,9 +50,9 @@ def test_an_attack_passes_an_elementwise_bound_and_leaves_metrics_alone():
 def test_attackers_are_the_same_clients_in_any_cohort():
     everyone = [f"site {n}" for n in range(20)]
     attack = sa.Attack(fraction=0.2, scale=0)
-    hostile = attack.attackers(everyone)
+    hostile = attack._attackers(everyone)
     assert len(hostile) == 4
-    assert hostile != sa.Attack(fraction=0.2, seed=1).attackers(everyone)
+    assert hostile != sa.Attack(fraction=0.2, seed=1)._attackers(everyone)
     with sa.simulate(attack=attack) as run:
         for ids in (everyone[::-1], everyone[3:15]):
             with attended_by(run, Roster(ids, everyone)):

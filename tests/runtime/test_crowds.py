@@ -1,5 +1,11 @@
 """Many small clients at once get what they would get one by one."""
 
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -23,12 +29,29 @@ def is_stacked(computation):
     return compiled(computation).client_stages[0].stacked() is not None
 
 
+@contextlib.contextmanager
+def counting_stacks():
+    """Yields, for each group of clients that was tried, whether it ran at once."""
+    outcomes, take_turns = [], crowds.take_turns
+
+    def recorded(*arguments):
+        outcomes.append(take_turns(*arguments))
+        return outcomes[-1]
+
+    with mock.patch.object(crowds, "take_turns", recorded):
+        yield outcomes
+
+
 def both_ways(call, **settings):
-    """A transcript makes clients go one by one."""
+    """A transcript makes clients go one by one. Without it, some must be stacked."""
     seen = []
     for transcript in (False, True):
-        with sa.simulate(transcript=transcript, **settings) as run:
+        with (
+            sa.simulate(transcript=transcript, **settings) as run,
+            counting_stacks() as stacks,
+        ):
             result = tf.nest.flatten(call())
+        assert any(stacks) != transcript
         report = run.rounds[-1]
         traffic = list(report.traffic.uploaded), list(report.traffic.downloaded)
         seen.append(
@@ -117,6 +140,51 @@ def test_a_failure_names_its_client(bad, error, message):
     assert is_stacked(run)
     with sa.simulate(), pytest.raises(error, match=message):
         run([bad if client == 41 else 1 for client in range(CLIENTS)])
+
+
+@pytest.mark.parametrize(
+    ("function", "usual", "odd"),
+    [
+        (lambda x: tf.cast(tf.cast(x, tf.uint8), tf.int32), 255.5, 256.0),
+        (lambda x: tf.cast(tf.cast(x, tf.int8), tf.int32) + 128, -128.0, -300.0),
+        (lambda x: tf.cast(tf.cast(x, tf.uint16), tf.int32), 0.0, np.nan),
+        (lambda x: bits_of(tf.maximum(x, -x)), 1.0, 0.0),
+        (lambda x: tf.cast(1 / tf.minimum(x, -x) > 0, tf.int32), 1.0, 0.0),
+    ],
+)
+def test_only_the_group_with_an_odd_value_goes_one_by_one(function, usual, odd):
+    run = summing(function, np.float32, [3])
+    values = np.full((CLIENTS, 3), usual, np.float32)
+    values[20:22] = odd
+    with sa.simulate(optimize=False):
+        one_usual, one_odd = (run([values[at]] * 3) // 3 for at in (0, 20))
+    with sa.simulate(), counting_stacks() as stacks:
+        assert (run(values) == one_usual * (CLIENTS - 2) + one_odd * 2).all()
+    assert 1 <= stacks.count(False) <= 2 < stacks.count(True)
+
+
+def test_stacked_clients_run_on_the_first_cpu_whatever_the_default_device():
+    script = """
+import numpy as np, tensorflow as tf
+two = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], two)
+import tff_secagg as sa
+from tests.runtime.test_crowds import summing
+from tff_secagg.executor.tuned.stacked import StackedGraphs
+call = StackedGraphs.__call__
+def shown(graphs, own, shared):
+    results = call(graphs, own, shared)
+    print(*(tensor.device[-5:] for tensor in [*own, *results]))
+    return results
+StackedGraphs.__call__ = shown
+from tff_secagg.runtime import workers
+workers._cores = lambda: 1  # The scope holds for this thread alone.
+with sa.simulate(), tf.device("CPU:1"):
+    assert summing(lambda x: x + 1)([1] * 500) == 1000
+"""
+    root = Path(__file__).parents[2]
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=root)
+    assert set(said.split()) == {"CPU:0"}
 
 
 def test_a_lazy_sequence_is_read_once_and_may_reuse_its_buffer():

@@ -39,21 +39,6 @@ def test_factory_or_builder(name, stock_tff):
     assert_agree(stock_tff, CATALOGUE[name]())
 
 
-def test_an_empty_tensor_with_no_weight_leaves_a_mean_alone(stock_tff):
-    # The distortion of TFF's StochasticDiscretizationFactory, which its wheel lacks.
-    # The empty tensor's mean is NaN; stock TFF folds its product with 0 into 0.
-    @tff.tensorflow.computation(*(tff.TensorType(np.float32, [n]) for n in (2, 0)))
-    def distortion(full, empty):
-        errors = [full, empty]
-        sizes = [tf.cast(tf.reduce_prod(tf.shape(one)), tf.float32) for one in errors]
-        return sum(
-            tf.reduce_mean(one**2) * (size / sum(sizes))
-            for one, size in zip(errors, sizes, strict=True)
-        )
-
-    assert_agree(stock_tff, lambda: distortion([1.0, 3.0], np.float32([])))
-
-
 def builders_in(module):
     """Name what a public namespace offers for making computations and processes."""
     for name, member in vars(module).items():

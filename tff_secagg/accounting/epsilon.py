@@ -30,6 +30,8 @@ _ORDERS = [*_USUAL_ORDERS, *(2**power for power in range(11, 15))]
 _WHOLE_ORDERS = [order for order in _ORDERS if order == int(order)]
 # Below this, the rounding errors of a privacy-loss distribution could rival δ.
 _LEAST_PLD_DELTA = 1e-11
+# Above this, such a distribution takes gigabytes, and its grid is too coarse to gain.
+_MOST_PLD_ROUNDS = 1_000_000
 # Noise is chosen from a fixed grid, and not by a root finder, because a stored run
 # resumes only if its budget gives the noise that it began with.
 _GRID = range(1 - 2**17, 17 * 2**13 + 1)
@@ -63,7 +65,8 @@ def epsilon(
         unsampled = gaussian_epsilon(math.sqrt(total), delta)
     if rate == 1 or unsampled == 0:
         return unsampled
-    tight = Event not in kinds and delta >= _LEAST_PLD_DELTA
+    short = sum(spent.values()) <= _MOST_PLD_ROUNDS
+    tight = Event not in kinds and delta >= _LEAST_PLD_DELTA and short
     sampled = _sampled_epsilon if tight else _sampled_renyi_epsilon
     return min(unsampled, sampled(spent, delta, rate))
 
@@ -152,6 +155,13 @@ def renyi_epsilon(spent: Mapping[Costs, int], delta: float, lost: int = 0) -> fl
     whole = any(isinstance(cost, Skellam) for costs in spent for cost in costs)
     accountant = dp_accounting.rdp.RdpAccountant(_WHOLE_ORDERS if whole else _ORDERS)
     accountant.compose(_event(spent, lost))
+    return _epsilon_of(accountant, delta)
+
+
+def _epsilon_of(accountant: dp_accounting.rdp.RdpAccountant, delta: float) -> float:
+    # Rounding can make a tiny divergence negative, which dp-accounting reads as ε = 0.
+    if (accountant.rdp < 0).any():
+        return math.inf
     return float(accountant.get_epsilon(float(delta)))
 
 
@@ -165,10 +175,7 @@ def _sampled_renyi_epsilon(
         if not accountant.supports(event):
             return math.inf
         accountant.compose(event, rounds)
-    try:
-        return float(accountant.get_epsilon(float(delta)))
-    except ValueError:  # A tiny divergence was rounded to below zero.
-        return math.inf
+    return _epsilon_of(accountant, delta)
 
 
 def _sampled_epsilon(spent: Mapping[Costs, int], delta: float, rate: float) -> float:

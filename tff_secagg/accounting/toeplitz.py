@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tff_secagg.accounting.costs import Correlated
 from tff_secagg.errors import InputError
+from tff_secagg.support import limits
 
 Buffers: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]  # Decays and scales.
 _Floats: TypeAlias = NDArray[np.float64]
@@ -47,10 +48,18 @@ def _coefficients(buffers: Buffers, rounds: int) -> _Floats:
 
 def _heaviest(buffers: Buffers, rounds: int, separation: int, most: int) -> _Floats:
     """Return Cx for the worst client: it joins as early and as often as it may."""
-    coefficients, total = _coefficients(buffers, rounds), np.zeros(rounds)
-    for start in range(0, rounds, separation)[:most]:
-        total[start:] += coefficients[: rounds - start]
-    return total
+    if rounds > limits.CORRELATED_ROUNDS:
+        raise InputError(
+            f"rounds must be at most {limits.CORRELATED_ROUNDS:,} with correlated "
+            f"noise, not {rounds:,}."
+        )
+    # Entry t is the sum of the coefficients t, t − separation, t − 2·separation...
+    separation = min(separation, rounds)
+    padded = np.pad(_coefficients(buffers, rounds), (0, -rounds % separation))
+    totals = padded.reshape(-1, separation).cumsum(axis=0)
+    if most < len(totals):  # ...of which only the last `most` count.
+        totals[most:] -= totals[:-most].copy()
+    return totals.ravel()[:rounds]
 
 
 def squared_sensitivity(cost: Correlated, rounds: int, lost: int = 0) -> float:
@@ -66,6 +75,7 @@ def squared_sensitivity(cost: Correlated, rounds: int, lost: int = 0) -> float:
 
 def prefix_error(buffers: Buffers, rounds: int, separation: int, most: int) -> float:
     """Return the mean variance of the noise in the running sums, at a fixed ε."""
+    column = _heaviest(buffers, rounds, separation, most)
     decays, scales = buffers
     # As a power series in the delay, C is the ratio of these two polynomials.
     below = np.poly(decays)
@@ -74,7 +84,6 @@ def prefix_error(buffers: Buffers, rounds: int, separation: int, most: int) -> f
         for at, scale in enumerate(scales)
     )
     running = scipy.signal.lfilter(below, above, np.ones(rounds))
-    column = _heaviest(buffers, rounds, separation, most)
     return float(np.cumsum(running**2).mean() * np.sum(column**2))
 
 
@@ -91,6 +100,6 @@ def fitted(rounds: int, separation: int, most: int) -> Buffers:
 
     start = [np.log(separation) + 1, np.log(separation) / 2, -1, -2.5, -1.5, -1]
     best = scipy.optimize.minimize(loss, start, method="SLSQP", bounds=[(-12, 9)] * 6)
-    # Cut short, so that another machine's last bits seldom change a stored run's noise.
+    # Rounded down, the scales still add up to less than 1, and the numbers are short.
     decays, scales = (np.floor(np.array(part) * 1e4) / 1e4 for part in buffers(best.x))
     return tuple(decays.tolist()), tuple(scales.tolist())

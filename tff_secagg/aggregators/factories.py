@@ -75,8 +75,8 @@ def secure_mean(
         >>> process = factory.create(np.float32, np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1, 3, np.nan], [3, 1, 1])
-        >>> output.result, output.measurements["zeroed_count"]
-        (1.5, 1)
+        >>> print(output.result, output.measurements["zeroed_count"])
+        1.5 1
     """
     zeroing = threshold("zero", zero, quantile.ZEROING)
     clipping = threshold("clip", clip, quantile.CLIPPING)
@@ -117,8 +117,8 @@ def clipping_factory(
         >>> process = factory.create(np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1.0, 1.0, 9.0])
-        >>> output.result, output.measurements["clipped_count"]
-        (4.0, 1)
+        >>> print(output.result, output.measurements["clipped_count"])
+        4.0 1
     """
     clipping = threshold("norm", norm, quantile.CLIPPING)
     return _around(inner, lambda part: Screen(part, clipping, order=2, clips=True))
@@ -154,8 +154,8 @@ def zeroing_factory(
         >>> process = factory.create(np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1.0, 1.0, 9.0])
-        >>> output.result, output.measurements["zeroed_count"]
-        (2.0, 1)
+        >>> print(output.result, output.measurements["zeroed_count"])
+        2.0 1
     """
     if checks.number("order", order) not in (1, 2, math.inf):
         raise InputError(f"order must be 1, 2 or math.inf, but is {order!r}.")
@@ -205,8 +205,8 @@ def clip_and_zero_factory(
         >>> process = factory.create(np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1.0, 9.0, 99.0])
-        >>> output.result, output.measurements["zeroing_norm"]
-        (3.0, 20.0)
+        >>> print(output.result, output.measurements["zeroing_norm"])
+        3.0 20.0
     """
     clipping = threshold("norm", norm, quantile.CLIPPING)
     if not callable(zeroing_norm):

@@ -1,4 +1,4 @@
-"""Adds TensorFlow Federated, whose own pins no resolver can satisfy.
+"""Adds TFF and tensorflow-privacy, whose own pins no resolver can satisfy.
 
 Only commands call this. Importing the library never installs anything.
 """
@@ -18,29 +18,33 @@ from pathlib import Path
 
 import filelock
 
-from tff_secagg.bridge.requirement import (
-    TFF_VERSION,
-    installed_tff_version,
-    require_tff,
-)
+from tff_secagg.bridge import requirement
+from tff_secagg.bridge.requirement import HOOK, PACKAGES, TFF_VERSION
 from tff_secagg.errors import SecAggError
+from tff_secagg.support import atomic
 
 NO_INSTALL_VARIABLE = "TFF_SECAGG_NO_INSTALL"
 
-_WHEEL_SHA256 = "7d6f66b4afb5fdf94fc790fd4610b9e216b2f124a2643d7852ed44e5ed218c56"
-# The wheel works anywhere: only its C++ worker, which we never start, needs x86-64.
-_WHEEL_PLATFORM = "manylinux_2_31_x86_64"
+_WHEELS_SHA256 = {
+    "tensorflow_privacy": (
+        "2c035ee32400011905a8e6690626e16da83cc2899cba746dcdbd4c7ec2b3df10"
+    ),
+    "tensorflow_federated": (
+        "7d6f66b4afb5fdf94fc790fd4610b9e216b2f124a2643d7852ed44e5ed218c56"
+    ),
+}
+# The wheels work anywhere: only TFF's C++ worker, which we never start, needs x86-64.
+# Their metadata is stricter, so the installer is told that it installs for this.
+_WHEEL_PLATFORM, _WHEEL_PYTHON = "manylinux_2_31_x86_64", "3.11"
+_FIRST_IMPORT = b"import sys\n"  # In the `__init__.py` of both.
 
 
 def has_tff() -> bool:
-    """Return whether TFF is installed; raise if it is a version that cannot be used."""
-    if installed_tff_version() is None:
-        return False
+    """Return whether TFF is set up; raise if it is a version that cannot be used."""
     try:
-        require_tff()
+        return requirement.is_set_up()
     except ImportError as error:
         raise SecAggError(str(error)) from None
-    return True
 
 
 def ensure_tff() -> None:
@@ -60,25 +64,39 @@ def ensure_tff() -> None:
 
 
 def install_tff() -> None:
-    """Install the one pinned wheel, hash-checked and without its dependencies."""
+    """Install the pinned wheels that are missing, and add our hook to both packages."""
     target = _site_packages()
     # The runs of a sweep may all start at once.
     with filelock.FileLock(target / ".tff-secagg.lock"):
         importlib.invalidate_caches()
         if has_tff():
             return
-        with tempfile.TemporaryDirectory(prefix=".tff-secagg-", dir=target) as scratch:
-            unpacked = _fetch(Path(scratch))
-            # The metadata goes last: a kill before that leaves TFF "not installed".
-            for name in (
-                "tensorflow_federated",
-                f"tensorflow_federated-{TFF_VERSION}.dist-info",
-            ):
+        if missing := [name for name in PACKAGES if not requirement.installed(name)]:
+            _install(missing, target)
+        if str(target) not in sys.path:
+            site.addsitedir(str(target))
+        importlib.invalidate_caches()
+        for package in PACKAGES:
+            _add_hook(package)
+
+
+def _install(packages: list[str], target: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=".tff-secagg-", dir=target) as scratch:
+        unpacked = _fetch(packages, Path(scratch))
+        for package in packages:
+            # The metadata goes last: a kill before that leaves it "not installed".
+            for name in package, f"{package}-{PACKAGES[package]}.dist-info":
                 shutil.rmtree(target / name, ignore_errors=True)
                 (unpacked / name).rename(target / name)
-    if str(target) not in sys.path:
-        site.addsitedir(str(target))
-    importlib.invalidate_caches()
+
+
+def _add_hook(package: str) -> None:
+    path = requirement.init_file(package)
+    assert path is not None
+    source = path.read_bytes()
+    if HOOK not in source:
+        # As a new file: uv links an environment's files to its cache, which others use.
+        atomic.write_bytes(path, source.replace(_FIRST_IMPORT, HOOK + _FIRST_IMPORT, 1))
 
 
 def _site_packages() -> Path:
@@ -122,15 +140,20 @@ def _run(command: list[str], failure: str) -> None:
         )
 
 
-def _fetch(scratch: Path) -> Path:
+def _fetch(packages: list[str], scratch: Path) -> Path:
+    """Unpack the wheels, hash-checked and without their dependencies."""
     requirements, unpacked = scratch / "requirements.txt", scratch / "unpacked"
     requirements.write_text(
-        f"tensorflow-federated=={TFF_VERSION} --hash=sha256:{_WHEEL_SHA256}\n"
+        "".join(
+            f"{name}=={PACKAGES[name]} --hash=sha256:{_WHEELS_SHA256[name]}\n"
+            for name in packages
+        )
     )
     _run(
         [
             *_installer(scratch),
             *("--quiet", "--no-deps", "--only-binary=:all:", "--require-hashes"),
+            *("--python-version", _WHEEL_PYTHON),
             *("--target", str(unpacked), "-r", str(requirements)),
         ],
         f"could not fetch TensorFlow Federated {TFF_VERSION}",

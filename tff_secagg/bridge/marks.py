@@ -55,8 +55,9 @@ def client_state(value: tff.Value) -> tff.Value:
         ... def step(counts):
         ...     return tff.federated_secure_sum(counts, 9), sa.client_state(counts)
         >>> with sa.simulate(dropout=sa.Dropout(clients=[1])):
-        ...     step([1, 2, 3, 4])
-        (8, [1, None, 3, 4])
+        ...     total, counts = step([1, 2, 3, 4])
+        >>> print(total, *counts)
+        8 1 None 3 4
     """
     return marked(value, ClientState())
 

@@ -1,40 +1,65 @@
-"""Everything that the library changes for the whole Python process.
+"""What the library changes for the whole Python process, beside the choice of Keras.
 
-docs/install.md lists these effects for users. Add a new one here and there.
+docs/install.md lists all such effects for users. Add a new one here and there.
 """
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import ctypes
 import functools
 import gc
 import importlib
+import os
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Protocol, runtime_checkable
+from typing import Any
 
 import wrapt
 
+from tff_secagg.bridge import extras, keras_versions
+from tff_secagg.errors import UnsupportedError
 from tff_secagg.support.memory import LARGEST_REUSED_BYTES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
-_TFF_SERIALIZATION = (
-    "tensorflow_federated.python.core.environments"
-    ".tensorflow_frontend.tensorflow_serialization"
-)
+_forked_from_tensorflow = False
 
 
-def adapt_tff_on_import() -> None:
-    """Make our two changes to TFF now if it is loaded, and else when it is."""
-    wrapt.register_post_import_hook(_adapt_tff, _TFF_SERIALIZATION)
-
-
-def _adapt_tff(serialization: ModuleType) -> None:
+def adapt_tff() -> None:
+    """Wrap some of TFF's functions, each as soon as its module has been imported."""
     _allow_deep_protos()
-    wrapt.wrap_function_wrapper(
-        serialization, "serialize_py_fn_as_tf_computation", _recording_field_order
+    _wrap(
+        "core.environments.tensorflow_frontend.tensorflow_serialization",
+        "serialize_py_fn_as_tf_computation",
+        _recording_field_order,
+    )
+    for module, function in (
+        ("keras_utils", "from_keras_model"),
+        ("functional", "functional_model_from_keras"),
+    ):
+        guard = keras_versions.refusing_keras_3_weights
+        _wrap(f"learning.models.{module}", function, guard)
+    _wrap("simulation.training_loop", "run_training_process", _with_an_event_loop)
+    _wrap(
+        "program.tensorboard_release_manager",
+        "TensorBoardReleaseManager.__init__",
+        _needing_tensorboard,
+    )
+    wrapt.register_post_import_hook(_normalize_by_weights, "tf_keras")
+    atexit.register(_drop_default_context)
+    os.register_at_fork(after_in_child=_note_fork)
+    # Keras 3 has no such module, but takes over a second to load and say so, when
+    # tensorflow-model-optimization looks for it.
+    sys.modules.setdefault("keras.engine", None)  # type: ignore[arg-type]
+
+
+def _wrap(module: str, function: str, wrapper: Callable[..., object]) -> None:
+    wrapt.register_post_import_hook(
+        lambda loaded: wrapt.wrap_function_wrapper(loaded, function, wrapper),
+        f"tensorflow_federated.python.{module}",
     )
 
 
@@ -61,20 +86,78 @@ def _allow_deep_protos() -> None:
     backend.SetAllowOversizeProtos(True)
 
 
-@runtime_checkable
-class _SupportsTracing(Protocol):
-    def __tf_tracing_type__(self, context: object) -> object: ...
+def _with_an_event_loop(
+    run: Callable[..., object],
+    instance: None,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> object:
+    """TFF expects a thread to have one. None has after ``asyncio.run``, or on 3.14."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            usable = not asyncio.get_event_loop().is_closed()
+    except RuntimeError:
+        usable = False
+    if not usable:
+        asyncio.set_event_loop(asyncio.new_event_loop())
+    return run(*args, **kwargs)
 
 
-def mend_tracing_protocol() -> None:
-    """Let TensorFlow 2.14 save dictionaries beside a current typing-extensions.
+def _needing_tensorboard(
+    create: Callable[..., None],
+    instance: object,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> None:
+    """Fail when the manager is made, and not after the first round."""
+    extras.require("tensorboard", "Logging to TensorBoard")
+    create(*args, **kwargs)
 
-    TFF pins typing-extensions 4.5, which keeps Jupyter out, so we install a newer one.
-    Its ``Protocol`` fails on TensorFlow's tracked dictionaries, and with it any saving
-    of a process's state through ``tff.program``. The standard library's does not.
+
+def _normalize_by_weights(keras: ModuleType) -> None:
+    """Make a ``Normalization`` layer use the statistics that its weights hold now.
+
+    Keras copies them to ``mean`` and ``variance`` when the layer is built, adapted or
+    given ``set_weights``. TFF assigns to the variables instead, so clients would train
+    on raw inputs while the saved model normalises.
     """
-    trace = importlib.import_module("tensorflow.python.types.trace")
-    vars(trace)["SupportsTracingProtocol"] = _SupportsTracing
+    tf = importlib.import_module("tensorflow")
+
+    def statistic(name: str) -> property:
+        def read(layer: Any) -> object:
+            if name not in vars(layer):  # It is not built yet.
+                raise AttributeError(name)
+            if layer.input_mean is not None:  # Constants, given to its constructor.
+                return vars(layer)[name]
+            weight = getattr(layer, f"adapt_{name}")
+            shaped = tf.reshape(weight, layer._broadcast_shape)
+            return tf.cast(shaped, layer.compute_dtype)
+
+        def write(layer: object, value: object) -> None:
+            vars(layer)[name] = value
+
+        return property(read, write)
+
+    for name in "mean", "variance":
+        setattr(keras.layers.Normalization, name, statistic(name))
+
+
+def _note_fork() -> None:
+    global _forked_from_tensorflow
+    module = sys.modules.get("tensorflow.python.eager.context")
+    context = module and module.context_safe()
+    _forked_from_tensorflow = bool(context and context._initialized)
+
+
+def refuse_if_forked() -> None:
+    """A forked process lacks its parent's threads, and would wait for them for ever."""
+    if _forked_from_tensorflow:
+        raise UnsupportedError(
+            "This process was forked from one that had started TensorFlow, which "
+            'cannot run after a fork. Start workers with the method "spawn", as in '
+            'multiprocessing.get_context("spawn").Pool().'
+        )
 
 
 @functools.cache
@@ -92,7 +175,7 @@ def keep_freed_blocks() -> None:
 
 def reseed(seed: int) -> None:
     """Seed the global generators of Python, NumPy and TensorFlow, as Keras does."""
-    importlib.import_module("tensorflow").keras.utils.set_random_seed(seed)
+    importlib.import_module("tf_keras").utils.set_random_seed(seed)
 
 
 def keras_back_to_eager() -> None:
@@ -101,11 +184,11 @@ def keras_back_to_eager() -> None:
     Making a layer in a graph, as TFF does, turns its class into the legacy version.
     Models that were made earlier then fail as being "in an invalid state".
     """
-    swap_class = importlib.import_module("keras.src.utils.version_utils").swap_class
+    swap_class = importlib.import_module("tf_keras.src.utils.version_utils").swap_class
     for module, name in (("training", "Model"), ("base_layer", "Layer")):
         current, legacy = (
             getattr(
-                importlib.import_module(f"keras.src.engine.{module}{version}"), name
+                importlib.import_module(f"tf_keras.src.engine.{module}{version}"), name
             )
             for version in ("", "_v1")
         )
@@ -113,7 +196,6 @@ def keras_back_to_eager() -> None:
             swap_class(swapped, current, legacy, use_v2=True)
 
 
-@atexit.register
 def _drop_default_context() -> None:
     """Free TFF's own context now: it prints a traceback if it outlives its module."""
     tff = sys.modules.get("tensorflow_federated")

@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
     headers, timer = _HEADERS, None
     if args.network is not None:
         network = parse_network(args.network)
-        timer = functools.partial(predict, network, network.links(range(args.clients)))
+        timer = functools.partial(predict, network, network._links(range(args.clients)))
         headers = {**_HEADERS, "simulated_seconds": "seconds", "late": "late"}
     rows, notes = [], []
     for protocol in _protocols(args):
@@ -181,7 +181,7 @@ def _predict(
         proof = args.proof or ("range" if fits else "norm")
     if proof == "norm":
         segments = weighted_update(args.parameters)
-    cost = protocol.cost_of(segments, args.clients)
+    cost = protocol._cost_of(segments, args.clients)
     of_clients = args.clients * (cost.upload + cost.download)
     row: dict[str, object] = {
         "protocol": type(protocol).__name__,

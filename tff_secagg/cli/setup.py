@@ -16,8 +16,9 @@ def add_parser(subparsers: Commands) -> None:
     parser = subparsers.add_parser(
         "setup",
         help="add TensorFlow Federated, which pip cannot resolve",
-        description=f"Install the TensorFlow Federated {TFF_VERSION} wheel, checked "
-        "against its hash and without its dependencies, unless it is there already.",
+        description=f"Install TensorFlow Federated {TFF_VERSION} and "
+        "tensorflow-privacy, checked against their hashes, and make them work on "
+        "today's TensorFlow.",
     )
     parser.set_defaults(run=_run)
 

@@ -26,11 +26,13 @@ _values_seen = 0
 
 
 @functools.cache
-def kernels() -> ModuleType:
-    """Returns ``crypto.kernels``, which imports numba."""
+def kernels() -> ModuleType | None:
+    """Returns ``crypto.kernels``, or None if the user has turned numba off."""
+    import numba
+
     from tff_secagg.crypto import kernels
 
-    return kernels
+    return None if numba.config.DISABLE_JIT else kernels  # type: ignore[attr-defined]
 
 
 def kernels_for(*vectors: Array) -> ModuleType | None:

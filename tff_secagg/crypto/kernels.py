@@ -25,20 +25,34 @@ _Given = Sequence[ir.Value]
 _Instructions = tuple[object, Callable[..., object]]  # A signature, and their writer.
 _32, _LOW_HALF = np.uint64(32), np.uint64(0xFFFFFFFF)
 DIGITS = 7  # So many make 3⁷ buckets, which stay in the cache.
+_PATIENCE_SECONDS = 5  # For the lock: about as long as compiling without it takes.
 _TILE = 2048  # So many values, and what is made of them, stay in the fastest cache.
 
 
 def kernel(function: _Function) -> _Function:
+    """Compile a function at its first call, through numba's cache if that works."""
     kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return function
+    no_cache = kernel._cache  # type: ignore[attr-defined]
     try:
         kernel.enable_caching()
     except RuntimeError:  # Neither this folder nor the user's cache can be written.
         return cast(_Function, kernel)
     lock, compile = Path(str(kernel.stats.cache_path), "kernels.lock"), kernel.compile
+    cache = kernel._cache  # type: ignore[attr-defined]
 
     def compile_in_turn(signature: tuple[Type, ...]) -> object:
-        # Processes that fill numba's cache at once can mix up its entries.
-        with filelock.FileLock(lock, mode=0o666):
+        try:
+            # Processes that fill numba's cache at once can mix up its entries.
+            with filelock.FileLock(lock, mode=0o666, timeout=_PATIENCE_SECONDS):
+                try:
+                    return compile(signature)
+                except Exception:  # A damaged entry can raise anything. Start afresh.
+                    cache.flush()
+                    return compile(signature)
+        except OSError:  # The disk is full, or the lock cannot be had.
+            kernel._cache = no_cache  # type: ignore[attr-defined]
             return compile(signature)
 
     kernel.compile = compile_in_turn  # type: ignore[method-assign,assignment]

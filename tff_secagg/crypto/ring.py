@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -261,7 +261,8 @@ class MixedRing(Ring):
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__(2**64)
-        self._mask = np.array([(1 << width) - 1 for width in widths], self.dtype)
+        masks = np.array([(1 << width) - 1 for width in widths], self.dtype)
+        self._mask = cast(np.uint64, masks)  # NumPy takes one for each element alike.
         self._kept = np.flatnonzero(np.arange(64) < np.array(widths)[:, None])
 
     def packed_bits(self, count: int) -> int:

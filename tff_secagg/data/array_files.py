@@ -161,7 +161,7 @@ def array_examples(
     classes: tuple[str, ...] = ()
     if task == "regression":
         y = np.concatenate([_as_targets(path, y) for _, y in pairs])
-        for bad in np.flatnonzero(~np.isfinite(y)):
+        for bad in np.flatnonzero(~np.isfinite(y)).tolist():
             raise InputError(f"{place(bad)}: the target is not a finite float32.")
     else:
         labels = np.concatenate([_as_labels(path, y) for _, y in pairs])

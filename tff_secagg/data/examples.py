@@ -163,7 +163,7 @@ def held_out_split(
         if y is None or y.ndim != 1 or y.dtype.kind not in "biuUSO":
             y = np.zeros(len(next(iter(arrays.values()))))
         elif y.dtype == object:
-            y = y.astype(str)
+            y = np.unique(y.astype(np.dtypes.StringDType()), return_inverse=True)[1]
         test = _some(_draw_stratified(y, fraction, seed), y)
         return (
             collections.OrderedDict((n, array[~test]) for n, array in arrays.items()),

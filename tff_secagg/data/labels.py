@@ -94,10 +94,19 @@ def category_name(cell: str) -> str:
 
 def client_names(values: Array, place: Callable[[int], str]) -> Array:
     """Return the name of each row's client."""
-    names, first_rows, codes = _distinct(values, place, "client")
-    warn_of_case(names, first_rows, place)
-    names = [_WHOLE_FLOAT.sub(r"\1", name) for name in names]
-    return np.array(names)[codes]
+    names, codes = client_codes(values, place)
+    # As objects: an array of text would give every row room for the longest name.
+    return np.array(names, object)[codes]
+
+
+def client_codes(values: Array, place: Callable[[int], str]) -> tuple[list[str], Array]:
+    """Return the clients' names in natural order, and each row's place among them."""
+    spellings, first_rows, codes = _distinct(values, place, "client")
+    warn_of_case(spellings, first_rows, place)
+    spellings = [_WHOLE_FLOAT.sub(r"\1", name) for name in spellings]
+    names = sorted(set(spellings), key=natural_order)
+    position = {name: at for at, name in enumerate(names)}
+    return names, np.array([position[name] for name in spellings], np.intp)[codes]
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

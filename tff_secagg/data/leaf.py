@@ -47,7 +47,7 @@ def load_leaf(
                     f"{path}: examples of {name!r} and {names[0]!r} differ in shape."
                 )
         pairs.append((np.concatenate(xs), np.concatenate(ys)))
-        clients.append(np.repeat(names, [len(y) for y in ys]))
+        clients.append(np.repeat(np.array(names, object), [len(y) for y in ys]))
     return array_examples(path, pairs, clients[0], task)
 
 

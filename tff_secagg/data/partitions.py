@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from tff_secagg.data.checks import Array, Seed, aligned_arrays, generator
 from tff_secagg.data.examples import Examples, strata
-from tff_secagg.data.labels import client_names, natural_order
+from tff_secagg.data.labels import client_codes
 from tff_secagg.errors import InputError
 from tff_secagg.support import limits
 from tff_secagg.support.checks import number, whole_number
@@ -156,11 +156,11 @@ def partition_by_client(examples: Rows, clients: ArrayLike | None = None) -> Par
     if clients is None:
         raise InputError("The data names no clients. Name their column with `client=`.")
     arrays = _arrays(examples)
+    if isinstance(clients, list | tuple):
+        clients = np.array(clients, object)
     column = aligned_arrays({"rows": next(iter(arrays.values())), "clients": clients})
-    named = client_names(column["clients"], lambda row: f"Row {row}")
-    names, owners = np.unique(named, return_inverse=True)
-    groups = dict(zip(names.tolist(), _group(owners, len(names)), strict=True))
-    return _partition(arrays, {n: groups[n] for n in sorted(groups, key=natural_order)})
+    names, owners = client_codes(column["clients"], lambda row: f"Row {row}")
+    return _partition(arrays, dict(zip(names, _group(owners, len(names)), strict=True)))
 
 
 def _arrays(examples: Rows) -> Mapping[str, Array]:

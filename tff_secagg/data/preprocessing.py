@@ -116,7 +116,7 @@ class Preprocessing:
         return tuple(name for column in self._columns for name in column.features)
 
     @property
-    def sources(self) -> tuple[str, ...]:
+    def _sources(self) -> tuple[str, ...]:
         """For each feature, the name of the column that it comes from."""
         return tuple(column.name for column in self._columns for _ in column.features)
 

@@ -94,7 +94,7 @@ class Columns:
             values = plain.values
         else:
             values = table_numbers.parse_numbers(self._table.cells(name), mark)
-        for row in np.flatnonzero(np.abs(values) > _FLOAT32_MAX):
+        for row in np.flatnonzero(np.abs(values) > _FLOAT32_MAX).tolist():
             raise InputError(
                 f"{self._table.place(name, row)}: "
                 f"{self._table.cells(name)[row].strip()[:40]!r} is not a finite number "

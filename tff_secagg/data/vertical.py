@@ -113,7 +113,7 @@ def _unpack(
     """Return the features, their names if they have any, and the labels or None."""
     if isinstance(batch, Examples):
         fitted = batch.preprocessing
-        return batch.x, fitted.sources if fitted else batch.columns or (), batch.y
+        return batch.x, fitted._sources if fitted else batch.columns or (), batch.y
     if isinstance(batch, tuple) and len(batch) == 2:
         features, names, _ = _unpack(batch[0], None)
         return features, names, batch[1]

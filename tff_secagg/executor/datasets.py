@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.data.ops.dataset_ops import _VariantDataset
 
-from tff_secagg.executor import protos
+from tff_secagg.executor import building, protos
 from tff_secagg.plan.nodes import SequenceSpec
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _IGNORE_EXTERNAL_STATE = 1
 _RESHUFFLING_OPS = {"ShuffleDataset", "ShuffleDatasetV3", "RandomDatasetV2"}
+# The last input of these names a resource of the process. Given the other op's output
+# instead, they make a new one.
+_NEW_RESOURCE = {
+    "ShuffleDatasetV3": "DummySeedGenerator",
+    "RandomDatasetV2": "DummySeedGenerator",
+    "CacheDatasetV2": "DummyMemoryCache",
+}
 
 
 def _components(spec: SequenceSpec) -> tuple[tf.TensorSpec, ...]:
@@ -63,6 +70,7 @@ def reorder(
 
 
 @functools.cache
+@building.alone()
 def _permutation(
     source: SequenceSpec, order: tuple[int, ...]
 ) -> tf.types.experimental.ConcreteFunction:
@@ -105,15 +113,33 @@ def fresh_copy(variant: tf.Tensor) -> tf.Tensor:
         graph_def = GraphDef.FromString(serialize(variant))
     except tf.errors.OpError:  # It cannot be copied, and TFF would refuse it.
         return variant
-    reshuffling = [node for node in graph_def.node if node.op in _RESHUFFLING_OPS]
-    if not reshuffling:
+    if not any(node.op in _RESHUFFLING_OPS for node in graph_def.node):
         return variant
-    for node in reshuffling:
-        if node.op != "ShuffleDataset":  # Its last input names the old generator.
-            generator = protos.make_node(f"{node.name}/seeds", "DummySeedGenerator")
-            node.input[-1] = generator.name
-            graph_def.node.append(generator)
+    _renew_resources(graph_def, _RESHUFFLING_OPS)
     return parse(graph_def.SerializeToString())
+
+
+def for_another_process(variant: tf.Tensor) -> bytes:
+    """Serialise a dataset without the names of its caches and seed generators.
+
+    Each process numbers those from 0, so elsewhere a name means another dataset's.
+
+    Raises:
+        TypeError: The dataset works only in this process.
+    """
+    graph_def = GraphDef.FromString(serialize(variant))
+    if any(node.op in _PYTHON_OPS for node in protos.all_nodes(graph_def)):
+        raise TypeError("a dataset calls Python code, as from_generator's do")
+    _renew_resources(graph_def, _NEW_RESOURCE)
+    return bytes(graph_def.SerializeToString())
+
+
+def _renew_resources(graph_def: GraphDef, of_ops: Collection[str]) -> None:
+    for node in list(graph_def.node):
+        if node.op in of_ops and node.op in _NEW_RESOURCE:
+            maker = protos.make_node(f"{node.name}/resource", _NEW_RESOURCE[node.op])
+            node.input[-1] = maker.name
+            graph_def.node.append(maker)
 
 
 def _may_reshuffle(dataset: tf.data.Dataset) -> bool:
@@ -122,9 +148,3 @@ def _may_reshuffle(dataset: tf.data.Dataset) -> bool:
     if hasattr(dataset, "_seed2") and (int(dataset._seed) or int(dataset._seed2)):
         return True
     return any(map(_may_reshuffle, dataset._inputs()))
-
-
-def calls_python(serialized: bytes) -> bool:
-    """Tell whether a dataset works only in the process that made it."""
-    nodes = protos.all_nodes(GraphDef.FromString(serialized))
-    return any(node.op in _PYTHON_OPS for node in nodes)

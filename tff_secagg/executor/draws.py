@@ -14,7 +14,7 @@ from dataclasses import replace
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from tff_secagg.executor import protos
+from tff_secagg.executor import building, protos
 from tff_secagg.executor.local_graph import LocalGraph
 
 DRAW_NUMBER = "tff_secagg_draws/number"  # The placeholder that `counted` adds.
@@ -37,6 +37,7 @@ def _has_seed(node: NodeDef) -> bool:
     return "seed2" in node.attr and bool(node.attr["seed"].i or node.attr["seed2"].i)
 
 
+@building.alone()
 def reseeded(graph: LocalGraph, draw: int) -> LocalGraph:
     """Return a copy in which every fixed seed is shifted. Draw 0 shifts nothing."""
     graph_def = protos.copy_of(graph.graph_def)

@@ -56,7 +56,8 @@ def _missing_waits(
     """Map each user of a resource to the control inputs that it lacks."""
     waits = defaultdict[str, list[str]](list)
     for user in running:
-        sources = {_maker(nodes, s) for s in nodes[user].input if s[0] != "^"}
+        tensors = (source for source in nodes[user].input if source[0] != "^")
+        sources = {protos.behind_identities(nodes, tensor) for tensor in tensors}
         for resource in sorted(sources & filled.keys()):
             own = filled[resource]
             if user not in own and user not in protos.ancestors(nodes, own):
@@ -71,7 +72,7 @@ def initializers_by_resource(
     found = defaultdict[str, list[str]](list)
     for name in sorted(set(_ungrouped(nodes, grouped))):
         if nodes[name].input:
-            target = _maker(nodes, nodes[name].input[0])
+            target = protos.behind_identities(nodes, nodes[name].input[0])
             if "shared_name" in nodes[target].attr:
                 found[target].append(name)
     return dict(found)
@@ -85,10 +86,3 @@ def _ungrouped(
             yield from _ungrouped(nodes, nodes[name].input)
         else:
             yield name
-
-
-def _maker(nodes: Mapping[str, NodeDef], reference: str) -> str:
-    name = protos.node_of(reference)
-    while nodes[name].op == "Identity":
-        name = protos.node_of(nodes[name].input[0])
-    return name

@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tff_secagg.executor import datasets, draws, protos
+from tff_secagg.executor import arithmetic, building, datasets, draws, protos
 from tff_secagg.executor.local_graph import LocalGraph
-
-_CONFIG = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
 
 
 def run_plain(
@@ -20,15 +18,7 @@ def run_plain(
     draw: int,
 ) -> list[tf.Tensor]:
     """Feed ``inputs`` and return ``outputs``, both by position."""
-    nodes = graph.nodes()
-    feeds = {
-        f"{name}:0": value
-        for name, value in (
-            (protos.node_of(graph.session_token), os.urandom(16).hex()),
-            (draws.DRAW_NUMBER, draw),
-        )
-        if name in nodes
-    }
+    feeds = {}
     serialized = {}  # A session can neither be fed a dataset nor return one.
     for at, value in inputs.items():
         port = graph.inputs[at]
@@ -38,7 +28,12 @@ def run_plain(
             feeds[port.tensor] = value.numpy()
 
     ports = [graph.outputs[at] for at in outputs]
-    with tf.Graph().as_default() as imported:
+    with building.alone(), tf.Graph().as_default() as imported:
+        nodes = set(graph.nodes())
+        if protos.node_of(graph.session_token) in nodes:
+            feeds[f"{protos.node_of(graph.session_token)}:0"] = os.urandom(16).hex()
+        if draws.DRAW_NUMBER in nodes:
+            feeds[f"{draws.DRAW_NUMBER}:0"] = draw
         with tf.name_scope("tff_secagg_inputs"):
             fed = {name: tf.compat.v1.placeholder(tf.string) for name in serialized}
             variants = {name: datasets.parse(fed[name]) for name in serialized}
@@ -53,7 +48,8 @@ def run_plain(
         fetches = [
             datasets.to_graph(t) if t.dtype == tf.variant else t for t in fetches
         ]
-    with tf.compat.v1.Session(graph=imported, config=_CONFIG) as session:
+    config = arithmetic.configuration()
+    with tf.compat.v1.Session(graph=imported, config=config) as session:
         for initializer in graph.initializers:
             session.run(initializer, feeds)
         results = session.run(fetches, feeds)

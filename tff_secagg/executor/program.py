@@ -8,7 +8,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tff_secagg.errors import ExecutionError
-from tff_secagg.executor import datasets, draws, sequences, tensors, xla
+from tff_secagg.executor import building, datasets, draws, sequences, tensors, xla
 from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.plain import run_plain
 from tff_secagg.executor.runner import Runner
@@ -30,6 +30,7 @@ class Program:
     fused. Otherwise each runs alone.
     """
 
+    @building.alone()
     def __init__(
         self, calls: Sequence[Call], wanted: Iterable[Slot], optimize: bool
     ) -> None:

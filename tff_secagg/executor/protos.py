@@ -25,6 +25,14 @@ def node_of(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
 
 
+def behind_identities(nodes: Mapping[str, NodeDef], reference: str) -> str:
+    """Return the node that made a tensor, which ``Identity`` nodes only pass on."""
+    name = node_of(reference)
+    while nodes[name].op == "Identity":
+        name = node_of(nodes[name].input[0])
+    return name
+
+
 def ancestors(nodes: Mapping[str, NodeDef], references: Iterable[str]) -> set[str]:
     """Return the names of the nodes that must run for ``references``."""
     found: set[str] = set()

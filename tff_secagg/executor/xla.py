@@ -6,22 +6,26 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
-from jax.lib import xla_bridge, xla_client, xla_extension
 
+from tff_secagg.bridge import extras
 from tff_secagg.executor.tensors import as_array
 from tff_secagg.plan.operations import Xla
 
 
 def compile_call(operation: Xla) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
-    computation = xla_client.XlaComputation(operation.hlo_module)
-    module = xla_extension.mlir.xla_computation_to_mlir_module(computation)
-    backend = xla_bridge.get_backend("cpu")
-    executable = backend.compile(module)
+    extras.require("jax", "tff.jax.computation")
+    from jax.extend import backend, mlir
+
+    cpu = backend.get_backend("cpu")
+    module = mlir.hlo_to_stablehlo(operation.hlo_module)
+    executable = cpu.compile_and_load(module, cpu.devices()[:1])
     order = np.argsort(operation.parameters)
 
     def run(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        buffers = [backend.buffer_from_pyval(as_array(inputs[at])) for at in order]
-        results = executable.execute(buffers)
+        import jax
+
+        arrays = [as_array(inputs[at]) for at in order]
+        results = executable.execute(jax.device_put(arrays, cpu.devices()[0]))
         return [tf.constant(np.asarray(results[at])) for at in operation.results]
 
     return run

@@ -18,9 +18,16 @@ from tff_secagg.errors import InputError, RoundAborted, SecAggError
 from tff_secagg.experiments.skipped_cohorts import chance_of_skipping
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Row
+from tff_secagg.experiments.store.manifest import Manifest
+from tff_secagg.experiments.stored_correlation import StoredCorrelation
 from tff_secagg.plan.audit import Audit, Release
 from tff_secagg.runtime.compiled import audit
-from tff_secagg.runtime.simulation import LeakWarning, Simulation, current_simulation
+from tff_secagg.runtime.simulation import (
+    LeakWarning,
+    Simulation,
+    adapted_by,
+    current_simulation,
+)
 
 if TYPE_CHECKING:
     _Aggregator: TypeAlias = tff.aggregators.UnweightedAggregationFactory
@@ -46,6 +53,7 @@ class Accountant:
         delta: float,
         sampling_rate: float | None,
         first_version: object = None,
+        resumed: Manifest | None = None,
     ) -> None:
         """``first_version`` is the `settings` of a run that began in that version."""
         accounting.check_delta(delta)
@@ -63,8 +71,12 @@ class Accountant:
         self._uncovered: dict[Release, bool] = {}  # Whether each was warned of.
         self._skip_chance = 0.0
         self._stored: dict[str, object] | None = None
-        if isinstance(next_round, tff.framework.ConcreteComputation):
-            audited = audit(next_round)
+        traced = isinstance(next_round, tff.framework.ConcreteComputation)
+        today = audit(next_round)._costs if traced else self.of_a_round
+        self._correlation = StoredCorrelation(today, resumed)
+        self.of_a_round = self._correlation.costs(self.of_a_round)
+        if traced:
+            audited = audit(self._correlation.adapt(next_round))
             found = audited._costs
             if found and first_version and first_version == self.settings:
                 # Such a run could list only some of its noise. All of it is counted.
@@ -98,8 +110,12 @@ class Accountant:
         return {**known, "correlated": fixed} if fixed else dict(known)
 
     def resume(self, folder: RunFolder) -> None:
-        """Give no ε for a run whose earlier rounds nobody counted."""
+        """Keep a stored run's `settings`. Give no ε if its rounds were not counted."""
         stored = folder.manifest()
+        before = stored.settings.get("run/privacy") if stored else None
+        costs = spell(self.of_a_round)
+        if before and before["delta"] == self._delta and folder.counts_only(costs):
+            self._stored = before  # Its figure can move with dp-accounting's version.
         if stored and not (stored.settings.get("run/privacy") or self._stated):
             saved = folder.latest_checkpoint()
             history = saved.history if saved else []
@@ -147,9 +163,10 @@ class Accountant:
             calls.append(call)
             record()
 
-        simulation.observers.append(charge)
+        simulation._observers.append(charge)
         try:
-            yield
+            with adapted_by(simulation, self._correlation.adapt):
+                yield
         except SecAggError as error:
             # The error may come from elsewhere, after the last call was through.
             running = calls and len(simulation.rounds) == finished
@@ -161,7 +178,7 @@ class Accountant:
             self.steps += 1
             self._check(record())
         finally:
-            simulation.observers.remove(charge)
+            simulation._observers.remove(charge)
             self._warn(calls)
 
     def epsilon(self, more_rounds: int = 0) -> float | None:

@@ -97,9 +97,20 @@ class Sampling:
 
     def checked_for(self, population: int) -> Sampling:
         """Return it with a size or a rate that this population can meet."""
+        draws_for_each = self.rate is not None or self.separation is not None
+        if draws_for_each and population > limits.POPULATION:
+            raise InputError(
+                "sampling_rate and correlated noise draw from at most "
+                f"{limits.POPULATION:,} clients, and this run has {population:,}."
+            )
         if self.rate is not None:
             if self.size is not None:
                 raise InputError("Give cohort_size or sampling_rate, not both.")
+            if self.rate * population > limits.CLIENTS:
+                raise InputError(
+                    f"sampling_rate={self.rate:g} draws {self.rate * population:,.0f} "
+                    f"clients for a round, which can have at most {limits.CLIENTS:,}."
+                )
             if self.separation is not None:
                 raise InputError(
                     "Correlated noise needs a client's rounds to lie apart, which "

@@ -32,7 +32,7 @@ def conditions_of_run(
                 f"An attack picks from at most {limits.CLIENTS:,} clients, and this "
                 f"run has {population.size:,}."
             )
-        given.attack.attackers(population.ids)  # Refuses an id that nobody has.
+        given.attack._attackers(population.ids)  # Refuses an id that nobody has.
     fitted = {}
     for name, arguments in _BY_CLIENT.items():
         if (setting := getattr(given, name)) is None:

@@ -17,7 +17,7 @@ import tensorflow_federated as tff
 from tff_secagg.accounting.epsilon import check_delta, gaussian_epsilon
 from tff_secagg.errors import InputError
 from tff_secagg.runtime.simulation import current_simulation, simulate
-from tff_secagg.support import checks
+from tff_secagg.support import checks, limits
 
 
 def estimate_epsilon(
@@ -68,6 +68,9 @@ def estimate_epsilon(
     check_delta(delta)
     canaries = checks.whole_number("canaries", canaries, 1)
     dimension = checks.whole_number("dimension", dimension, 20 * canaries)
+    checks.whole_number(
+        "canaries × dimension", canaries * dimension, 1, limits.CANARY_VALUES
+    )
     norm = checks.positive("norm", norm)
     repeats = checks.whole_number("repeats", repeats, 1)
     random = np.random.default_rng(checks.whole_number("seed", seed, 0))
@@ -88,7 +91,7 @@ def estimate_epsilon(
         # The result is a multiple of the canaries' sum, plus noise. Noise of z times
         # the clipping norm leaves a remainder that is z times that multiple.
         total = units.sum(0, np.float64)
-        multiple = result @ total / (total @ total)
+        multiple = float(result @ total / (total @ total))
         remainder = math.sqrt(np.mean((result - multiple * total) ** 2))
         leanings.append(multiple / remainder if remainder else math.inf)
     return gaussian_epsilon(abs(float(np.mean(leanings))), delta)

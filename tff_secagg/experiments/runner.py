@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from tff_secagg.bridge import process_wide
+from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.bridge.requirement import require_tff
 
 require_tff()
@@ -156,7 +157,7 @@ def run_experiment(
     streams = Streams.of_run(seed, manifest)
     old = manifest.settings if manifest and not streams.independent else {}
     accountant = Accountant(
-        process.next, privacy, delta, sampling_rate, old.get("run/privacy")
+        process.next, privacy, delta, sampling_rate, old.get("run/privacy"), manifest
     )
     accountant.affords(0, max_epsilon)
     # A next written in Python may turn out to add noise.
@@ -252,6 +253,7 @@ def _initial_state(
     check_model_fn("keras_model_fn", keras_model_fn)
     process_wide.reseed(seed)
     model = keras_model_fn()
+    refuse_keras_3(model)
     if not isinstance(model, tf.keras.Model) or not hasattr(
         process, "set_model_weights"
     ):

@@ -193,7 +193,7 @@ def _unknown_order(slot: Slot) -> UnsupportedError:
     return UnsupportedError(
         f"The dataset `{slot.name or slot.spec}` has named fields out of alphabetical "
         "order, and a graph that makes or reads it does not record whether its "
-        "elements are mappings or named tuples, so fields could be swapped. Import "
-        "tff_secagg before you define the computation, and run it as defined, not "
-        "compiled to another form. Or put the fields in alphabetical order."
+        "elements are mappings or named tuples, so fields could be swapped. Run the "
+        "computation as it was defined, not compiled to another form or loaded from "
+        "elsewhere. Or put the fields in alphabetical order."
     )

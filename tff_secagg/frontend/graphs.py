@@ -14,7 +14,7 @@ from tensorflow_federated.proto.v0.computation_pb2 import TensorFlow
 
 from tff_secagg.bridge import field_order
 from tff_secagg.bridge.mark_types import Bounded, Mark, Noised, NormBounded, Tag
-from tff_secagg.executor import grouping, initializers, protos
+from tff_secagg.executor import arithmetic, initializers, program_order, protos
 from tff_secagg.executor.local_graph import LocalGraph, Port
 from tff_secagg.frontend import types
 from tff_secagg.plan.nodes import Spec
@@ -35,8 +35,9 @@ def read_graph(proto: TensorFlow, signature: tff.FunctionType) -> TypedGraph:
     graph_def = GraphDef.FromString(proto.graph_def.value)
     inputs = _ports(graph_def, proto.parameter, signature.parameter, _variant_input)
     outputs = _ports(graph_def, proto.result, signature.result, _variant_output)
-    grouping.keep_in_nodes(protos.all_nodes(graph_def))
-    grouped = filter(None, [proto.initialize_op])
+    grouped = list(filter(None, [proto.initialize_op]))
+    program_order.enforce(graph_def, [port.tensor for port, _ in outputs], grouped)
+    arithmetic.keep_as_written(graph_def)
     graph = LocalGraph(
         graph_def=graph_def,
         digest=hashlib.sha256(proto.graph_def.value).digest(),

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from tff_secagg.errors import InputError
 from tff_secagg.network.by_client import Floats
 from tff_secagg.protocols.parties import Cheat
-from tff_secagg.support import checks
+from tff_secagg.support import checks, limits
 
 # Inside the bound by enough for a float16 tensor's rounding.
 _JUST_INSIDE = 1 - 2**-10
@@ -54,7 +54,7 @@ class Attack:
         >>> process = sa.secure_mean(clip=1.0).create(np.float32, np.float32)
         >>> with sa.simulate(attack=sa.Attack(clients=[0], scale=-10)):
         ...     output = process.next(process.initialize(), [0.5] * 4, [1] * 4)
-        >>> output.result
+        >>> print(output.result)
         -0.875
     """
 
@@ -75,7 +75,8 @@ class Attack:
         if self.fraction is not None:
             checks.store(self, fraction=checks.fraction("fraction", self.fraction))
         elif isinstance(self.clients, Iterable) and not isinstance(self.clients, str):
-            plain = (c.item() if isinstance(c, np.generic) else c for c in self.clients)
+            named = checks.at_most("clients", self.clients, limits.CLIENTS)
+            plain = (c.item() if isinstance(c, np.generic) else c for c in named)
             checks.store(self, clients=tuple(plain))
         else:
             raise InputError(f"clients must be a list, not {self.clients!r}.")
@@ -96,11 +97,11 @@ class Attack:
         )
 
     @property
-    def cheat(self) -> Cheat:
+    def _cheat(self) -> Cheat:
         """How an attacker treats the protocol."""
         return _FORGERIES[self.forge]
 
-    def attackers(self, population: Sequence[Hashable]) -> frozenset[Hashable]:
+    def _attackers(self, population: Sequence[Hashable]) -> frozenset[Hashable]:
         """Return who attacks among all the clients that there are."""
         if self.clients is None:
             count = round((self.fraction or 0) * len(population))
@@ -114,7 +115,7 @@ class Attack:
             )
         return frozenset(self.clients)
 
-    def changed(
+    def _changed(
         self, arrays: list[Floats], norm: float | None, *occasion: int
     ) -> list[Floats]:
         """Return an attacker's update.

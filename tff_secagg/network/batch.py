@@ -163,7 +163,7 @@ class Batch:
         if cheat is not None:
             vector = layout.encode_unchecked(client, values)
             self._attackers.append(client)
-        elif present and self._round.bulk:
+        elif present and self._round._bulk:
             # Such a protocol's client keeps no state, and computes all before it sends.
             vector = layout.encode_lazily(client, values)
         else:
@@ -199,7 +199,7 @@ class Batch:
             raise InputError(
                 f"Each of values must have a row for each of {len(clients)} clients."
             )
-        bulk = None if self._channel.is_watched else self._round.bulk
+        bulk = None if self._channel.is_watched else self._round._bulk
         step, counts = bulk.clients_at_once if bulk else 1, []
         for start in range(0, len(clients), step):
             part = clients[start : start + step]
@@ -244,7 +244,7 @@ class Batch:
                 clock.heard.update(map(client_name, counted))
             for name, matrix in payloads.items():
                 total = bulk.total(counted, name, _kept(matrix, complete))
-                self._servers[name].commit_many(counted, total)
+                self._servers[name]._commit_many(counted, total)
         return counted
 
     def _send_shares(self, client: int, vector: Vector, cheat: Cheat | None) -> bool:
@@ -256,7 +256,7 @@ class Batch:
             if cheat is None:
                 messages = self._clients[name].upload(vector)
             else:
-                messages = self._clients[name].upload_cheating(vector, cheat)
+                messages = self._clients[name]._upload_cheating(vector, cheat)
         except ProtocolError as error:
             self._channel.refuse(error)
             return False
@@ -277,7 +277,7 @@ class Batch:
     def _confer(self, client: int) -> list[bool | None]:
         """Lets the servers check an upload together. Returns each one's verdict."""
         servers = self._servers.values()
-        messages = [m for server in servers for m in server.open_check(client)]
+        messages = [m for server in servers for m in server._open_check(client)]
         waves = itertools.count()
         while messages := [m for m in messages if m.recipient in self._servers]:
             if clock := self._channel.clock:

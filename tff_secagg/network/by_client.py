@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tff_secagg.errors import InputError
+from tff_secagg.support import checks, limits
 
 Floats: TypeAlias = NDArray[np.float64]
 Ids: TypeAlias = Sequence[Hashable]  # The id of the client at each position.
@@ -31,7 +32,8 @@ def checked(
     is_array = isinstance(value, np.ndarray) and value.ndim > 0
     if (is_array or isinstance(value, Sequence)) and not isinstance(value, str | bytes):
         assert isinstance(value, Iterable)
-        return tuple(check(each, number) for number in value)
+        numbers = checks.at_most(name, value, limits.CLIENTS)
+        return tuple(check(each, number) for number in numbers)
     return check(name, value)
 
 

@@ -151,7 +151,7 @@ class Dropout:
                         phase = early[int(2 * moment * len(early))]
                     else:
                         phase = UPLOAD if moment < 0.75 else AFTER_UPLOAD
-                    departures.remove(name(invited[index]), phase)
+                    departures.remove(name(invited[int(index)]), phase)
             known = frozenset(invited if named else ())
             for number in named if stage == self.stage else ():
                 if number not in known and (stage == 0 or name is server_name):

@@ -118,7 +118,7 @@ class Report:
         return self.timeline.plot()
 
     @classmethod
-    def combine(cls, reports: Sequence[Report]) -> Report:
+    def _combine(cls, reports: Sequence[Report]) -> Report:
         """Joins the stages of one call. The contributors are the last stage's."""
         steps = {step: None for report in reports for step in report.timings}
         transcripts = [r.transcript for r in reports if r.transcript is not None]
@@ -126,8 +126,8 @@ class Report:
         phases = tuple(phase for timeline in timelines for phase in timeline.phases)
         return dataclasses.replace(
             reports[-1],
-            traffic=Traffic.combine([report.traffic for report in reports]),
-            transcript=Transcript.combine(transcripts) if transcripts else None,
+            traffic=Traffic._combine([report.traffic for report in reports]),
+            transcript=Transcript._combine(transcripts) if transcripts else None,
             timings={s: sum(r.timings.get(s, 0.0) for r in reports) for s in steps},
             plain_aggregations=tuple(n for r in reports for n in r.plain_aggregations),
             refused=tuple(error for report in reports for error in report.refused),

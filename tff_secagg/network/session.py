@@ -170,7 +170,7 @@ class Session:
             for phase in round.protocol.closing_phases:
                 self._run_phase(phase)
             last, spread = self._coordinator(AFTER_UPLOAD), self._spread
-            total = last.total_through(spread) if spread else last.total()
+            total = last._total_through(spread) if spread else last.total()
             return round.layout.totals(total)
 
     def report(self) -> Report:
@@ -184,7 +184,7 @@ class Session:
         absent = sorted(self._invited - self._contributors)
         return Report(
             contributors=tuple(sorted(self._contributors)),
-            traffic=Traffic.of_round(round, record),
+            traffic=Traffic._of_round(round, record),
             transcript=Transcript((round, m) for m in record.messages)
             if recorded
             else None,

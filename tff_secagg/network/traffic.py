@@ -81,7 +81,7 @@ class Traffic:
         self.tensors = tuple(tensors)
 
     @classmethod
-    def of_round(cls, round: Round, record: Record) -> Traffic:
+    def _of_round(cls, round: Round, record: Record) -> Traffic:
         clients = max(round.clients, default=-1) + 1
         counts: dict[tuple[str, str], Array] = {}
         servers = {}
@@ -100,7 +100,7 @@ class Traffic:
                 s.name,
                 "upload",
                 s.size,
-                round.protocol.segment_bytes(s, moduli),
+                round.protocol._segment_bytes(s, moduli),
                 s.size * (s.clear_bytes or (s.largest.bit_length() + 7) // 8),
             )
             for s, moduli in zip(layout.segments, layout.moduli, strict=True)
@@ -113,7 +113,7 @@ class Traffic:
         return cls(clients, phases, columns, servers, tensors)
 
     @classmethod
-    def combine(cls, parts: Sequence[Traffic]) -> Traffic:
+    def _combine(cls, parts: Sequence[Traffic]) -> Traffic:
         servers: Counter[tuple[str, str, str]] = Counter()
         for part in parts:
             servers.update(part._servers)
@@ -125,7 +125,7 @@ class Traffic:
             [tensor for part in parts for tensor in part.tensors],
         )
 
-    def with_tensors(self, rows: Iterable[tuple[str, str, int, int]]) -> Traffic:
+    def _with_tensors(self, rows: Iterable[tuple[str, str, int, int]]) -> Traffic:
         """Lists tensors sent in the clear: (name, direction, parameters, bytes)."""
         added = [TensorTraffic(*row, clear_bytes=row[3]) for row in rows]
         tensors = sorted((*added, *self.tensors), key=lambda row: row.direction)

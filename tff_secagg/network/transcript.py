@@ -36,7 +36,7 @@ class Transcript(Sequence[Message]):
         self._entries = tuple(entries)
 
     @classmethod
-    def combine(cls, parts: Iterable[Transcript]) -> Transcript:
+    def _combine(cls, parts: Iterable[Transcript]) -> Transcript:
         return cls(entry for part in parts for entry in part._entries)
 
     def __len__(self) -> int:

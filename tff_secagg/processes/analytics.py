@@ -57,7 +57,7 @@ def build_statistics(
         >>> import tff_secagg as sa
         >>> readings = [[18.5, 21.0], [25.5], [19.0, 31.0]]
         >>> with sa.simulate():
-        ...     sa.build_statistics(lower=-40, upper=60)(readings)["mean"]
+        ...     print(sa.build_statistics(lower=-40, upper=60)(readings)["mean"])
         23.0
     """
     names = [statistics] if isinstance(statistics, str) else list(statistics)
@@ -193,7 +193,7 @@ def build_quantiles(
         >>> import tff_secagg as sa
         >>> readings = [[18.5, 21.0], [25.5], [19.0, 31.0]]
         >>> with sa.simulate():
-        ...     sa.build_quantiles(0.5, lower=0, upper=64)(readings).round()
+        ...     print(sa.build_quantiles(0.5, lower=0, upper=64)(readings).round())
         21.0
     """
     targets = np.asarray(quantiles, np.float64)
@@ -247,7 +247,7 @@ def build_share_above(*, readings_type: tff.Type | None = None) -> tff.Computati
         >>> import tff_secagg as sa
         >>> readings = [[18.5, 21.0], [25.5], [19.0, 31.0]]
         >>> with sa.simulate():
-        ...     sa.build_share_above()(readings, 25.0)
+        ...     print(sa.build_share_above()(readings, 25.0))
         0.4
     """
 

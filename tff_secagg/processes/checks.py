@@ -5,11 +5,13 @@ from __future__ import annotations
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.errors import InputError
 
 
 def check_model_fn(name: str, model_fn: object) -> None:
     """Refuse all but a function. A Keras model is callable too."""
+    refuse_keras_3(model_fn)
     if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
         raise InputError(
             f"{name} must be a function that builds a new model on each call, "

@@ -39,7 +39,7 @@ def build_federated_evaluation(
         >>> evaluate = sa.build_federated_evaluation(model_fn)
         >>> weights = tff.learning.models.ModelWeights(([[1.0]], [0.0]), ())
         >>> with sa.simulate():
-        ...     evaluate(weights, [rows] * 3)["loss"]
+        ...     print(evaluate(weights, [rows] * 3)["loss"])
         4.0
     """
     if metrics_aggregator is None:

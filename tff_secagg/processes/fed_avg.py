@@ -116,8 +116,8 @@ def build_fed_avg(
         >>> process = sa.build_fed_avg(model_fn, sgd)
         >>> with sa.simulate():
         ...     state, metrics = process.next(process.initialize(), [rows] * 3)
-        >>> metrics["training"]["loss"], state.round_number
-        (9.0, 1)
+        >>> print(metrics["training"]["loss"], state.round_number)
+        9.0 1
     """
     if server_optimizer_fn is None:
         server_optimizer_fn = tff.learning.optimizers.build_sgdm(1.0)

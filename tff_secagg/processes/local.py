@@ -11,6 +11,7 @@ from tensorflow.python.framework.auto_control_deps_utils import (
     get_read_only_resource_input_indices_graph as read_only_inputs,
 )
 
+from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.errors import InputError
 from tff_secagg.processes.checks import check_model_fn
 from tff_secagg.processes.functional import WithVariables
@@ -134,6 +135,7 @@ def _built(model_fn: Model) -> tff.learning.models.VariableModel:
         # TFF warns that it will not train these variables. Our FedAvg does.
         warnings.filterwarnings("ignore", "Batch Normalization contains")
         model = model_fn()
+    refuse_keras_3(model)
     if isinstance(model, tff.learning.models.FunctionalModel):
         raise InputError(
             "model_fn returned a FunctionalModel. Pass that model itself as model_fn."

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.errors import InputError
 from tff_secagg.processes.checks import check_model_fn
 from tff_secagg.processes.typed import KerasModelFn, Loss, Optimizer
@@ -50,6 +51,7 @@ class TrainedModel:
     def build(self) -> tf.keras.Model:
         """Return a new model, with its weights made."""
         model = self._model_fn()
+        refuse_keras_3(model)
         if not isinstance(model, tf.keras.Model):
             raise InputError(
                 f"{self._name} returned a {type(model).__name__}, not a Keras model."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tff_secagg.proofs.xof import Xof
 _CODES = (np.arange(256)[:, None] >> np.arange(0, 8, 2)) & 3
 _ENTRIES = np.array([-1.0, 0, 0, 1])[_CODES]
 _SHORT = 2**14  # Up to this length, writing the entries out is the faster way.
+_PIECE = 2**20  # So many 32-bit numbers add up exactly in a float64.
 _BLOCK = 2**28  # So many 32-bit numbers add up to what `field.from_halves` takes.
 
 
@@ -25,7 +27,16 @@ def dot_products(vector: Elements, codes: Xof, checks: int) -> Elements:
     """
     if len(vector) <= _SHORT:
         return _written_out(vector, codes, checks)
-    return _by_buckets(vector, codes, checks)
+    # Writing these out takes longer than loading the kernels, however few there are.
+    if kernels := compiled.kernels():
+        return _by_buckets(kernels, vector, codes, checks)
+    return np.concatenate([_in_pieces(vector, codes) for _ in range(checks)])
+
+
+def _in_pieces(vector: Elements, codes: Xof) -> Elements:
+    """Returns one dot product, in pieces short enough for floats to add exactly."""
+    pieces = (vector[start : start + _PIECE] for start in range(0, len(vector), _PIECE))
+    return functools.reduce(field.add, (_written_out(one, codes, 1) for one in pieces))
 
 
 def _written_out(vector: Elements, codes: Xof, checks: int) -> Elements:
@@ -35,9 +46,10 @@ def _written_out(vector: Elements, codes: Xof, checks: int) -> Elements:
     return field.from_halves(low, high)
 
 
-def _by_buckets(vector: Elements, codes: Xof, checks: int) -> Elements:
+def _by_buckets(
+    kernels: ModuleType, vector: Elements, codes: Xof, checks: int
+) -> Elements:
     """Adds up elements whose entries agree in a few checks, and then multiplies."""
-    kernels = compiled.kernels()  # Writing these out would take longer than loading.
     group, gap = kernels.DIGITS, -len(vector) % 4
     padded = np.pad(vector, (0, gap)) if gap else np.ascontiguousarray(vector)
     # Row c has the entry of a group's check c that each bucket stands for.

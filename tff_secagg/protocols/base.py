@@ -102,11 +102,11 @@ class Protocol(abc.ABC):
         """What a client uploads for values that take ``packed`` bytes in the ring."""
         return packed
 
-    def segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
+    def _segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
         """What a client uploads for one tensor, headers, keys and proofs aside."""
         return self.vector_bytes(segment.packed_bytes(moduli))
 
-    def packed_bytes(self, segments: Sequence[Segment], clients: int) -> int:
+    def _packed_bytes(self, segments: Sequence[Segment], clients: int) -> int:
         """The bytes that these tensors take in the ring, each packed on its own."""
         return sum(s.packed_bytes(self.moduli(s, clients)) for s in segments)
 
@@ -114,9 +114,9 @@ class Protocol(abc.ABC):
         """Predicts what a round sends, for a vector of ``packed`` bytes."""
         raise UnsupportedError(f"{self!r} does not state its cost.")
 
-    def cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
+    def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
         """Predicts what a round sends, for these tensors."""
-        return self.cost(self.packed_bytes(segments, clients), clients)
+        return self.cost(self._packed_bytes(segments, clients), clients)
 
     def work(
         self, phase: str, segments: Sequence[Segment], clients: int, uploads: int
@@ -136,7 +136,7 @@ class Protocol(abc.ABC):
         Returns:
             One client's work, and the busiest server's.
         """
-        packed = self.packed_bytes(segments, clients) * (phase == UPLOAD)
+        packed = self._packed_bytes(segments, clients) * (phase == UPLOAD)
         return Work(self.servers * packed), Work(uploads * packed)
 
     def sum_may_be_known(self, round: Round, contributors: int, replies: int) -> bool:
@@ -212,7 +212,7 @@ class Round:
         )
 
     @property
-    def bulk(self) -> Bulk | None:
+    def _bulk(self) -> Bulk | None:
         """A way to make many clients' uploads at once, if the protocol has one."""
         return self.protocol._bulk(self)
 

@@ -41,7 +41,7 @@ class Bulk:
         if len(values) != len(segments):
             return None
         for segment, array in zip(segments, values, strict=True):
-            if (checked := segment.checked_rows(array)) is None:
+            if (checked := segment._checked_rows(array)) is None:
                 return None
             flat.append(checked)
         rows = [block.empty(len(values[0])) for block in self.blocks]

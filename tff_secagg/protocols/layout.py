@@ -117,7 +117,7 @@ class Layout:
         """
         self._check_count(client, values)
         flat = [
-            (s.flattened if index in self._split else s.checked)(client, v)
+            (s._flattened if index in self._split else s.checked)(client, v)
             for index, (s, v) in enumerate(zip(self.segments, values, strict=True))
         ]
         return self._vector(Input(client, self.segments, flat, not self._split))
@@ -126,7 +126,7 @@ class Layout:
         """Returns a cheater's tensors as a vector: any integers wrap into the ring."""
         self._check_count(client, values)
         flat = [
-            s.checked(client, v) if s.modulus else s.flattened(client, v)
+            s.checked(client, v) if s.modulus else s._flattened(client, v)
             for s, v in zip(self.segments, values, strict=True)
         ]
 

@@ -73,7 +73,7 @@ class Party:
         payload, rest = self._start_payload(recipient, phase, length)
         for part in parts:
             if isinstance(part, Vector):
-                part.pack_into(np.asarray(rest[:packed]))
+                part._pack_into(np.asarray(rest[:packed]))
                 rest = rest[packed:]
             elif part.nbytes:
                 rest[: part.nbytes] = part.cast("B")
@@ -135,7 +135,7 @@ class Client(Party, abc.ABC):
     def upload(self, vector: Vector) -> Sequence[Message]:
         """Returns one upload message for each server, to be sent in this order."""
 
-    def upload_cheating(self, vector: Vector, cheat: Cheat) -> Sequence[Message]:
+    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> Sequence[Message]:
         """Like ``upload``, for an attacker. Shares that do not fit add up to noise."""
         return self.upload(self._junk() if cheat is Cheat.SHARES else vector)
 
@@ -204,7 +204,7 @@ class Server(Party):
         """After that exchange: whether the upload is valid, or None if unknown."""
         return True
 
-    def open_check(self, client: int) -> list[Message]:
+    def _open_check(self, client: int) -> list[Message]:
         """Calls ``begin_check``, and lets each server be heard once more."""
         self._heard.difference_update((name, VERIFY) for name in self.round.servers)
         return list(self.begin_check(client))
@@ -217,7 +217,7 @@ class Server(Party):
         """On the coordinator, after the last phase: the sum of the inputs."""
         return self.sum
 
-    def total_through(self, spread: Spread) -> Vector:
+    def _total_through(self, spread: Spread) -> Vector:
         """Like ``total``, with any heavy work done through ``spread``."""
         return self.total()
 
@@ -239,7 +239,7 @@ class Server(Party):
         self._add(self._pending.pop(wire.client_name(client)))
         self.contributors.add(client)
 
-    def commit_many(self, clients: Iterable[int], total: Vector) -> None:
+    def _commit_many(self, clients: Iterable[int], total: Vector) -> None:
         """Adds the sum of these clients' accepted uploads."""
         self._add(total)
         self.contributors.update(clients)

@@ -84,9 +84,9 @@ class _Client(Client):
 
 class _CheckedClient(Client):
     def upload(self, vector: Vector) -> list[Message]:
-        return self.upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
+        return self._upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
 
-    def upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
+    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
         proof = _SOUND if cheat is Cheat.VALUES else _FORGED
         return [self.message(self.round.servers[0], UPLOAD, vector, proof)]
 

@@ -86,7 +86,7 @@ class Segment:
         """The bytes that this tensor takes, on its own, when summed in ``moduli``."""
         return sum((self.size * (m - 1).bit_length() + 7) // 8 for m in moduli)
 
-    def flattened(self, client: int, value: Array) -> Array:
+    def _flattened(self, client: int, value: Array) -> Array:
         """Returns a client's integers flat, whatever their range."""
         value = np.asarray(value)
         if value.shape != self.shape:
@@ -104,7 +104,7 @@ class Segment:
 
     def checked(self, client: int, value: Array) -> Array:
         """Returns a client's value flat and within range. No error shows a value."""
-        flat = self.flattened(client, value)
+        flat = self._flattened(client, value)
         if not self.size:
             return flat
         if self.size == 1:
@@ -120,7 +120,7 @@ class Segment:
             f"[0, {self.largest}]. Clip it, or raise the sum's max_input or bit width."
         )
 
-    def checked_rows(self, values: Array) -> Array | None:
+    def _checked_rows(self, values: Array) -> Array | None:
         """Returns many clients' values as rows, or None if ``checked`` would raise."""
         if values.shape[1:] != self.shape or values.dtype.kind not in "iub":
             return None

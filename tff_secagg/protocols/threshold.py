@@ -117,7 +117,7 @@ class _Client(Client):
             for server, (payload, _) in started.items()
         ]
 
-    def upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
+    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
         if cheat is not Cheat.SHARES:
             return self.upload(vector)
         return [self.message(s, UPLOAD, self._junk(s)) for s in self.round.servers]

@@ -155,7 +155,7 @@ class Vector:
         for block, values in self.blocks():
             yield from block.ring.pack(values)
 
-    def pack_into(self, out: Array) -> None:
+    def _pack_into(self, out: Array) -> None:
         """Overwrites ``layout.packed_size`` bytes with what ``pack`` yields."""
         (_, first), *rest = self._terms
         if isinstance(first, Input) and rest and not rest[0][0]:

@@ -87,15 +87,15 @@ class Verified(Protocol):
         # The servers hold the sum together, but an honest one keeps a small sum back.
         return contributors >= round.min_clients
 
-    def segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
+    def _segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
         elements = segment.size if segment.role is Role.UPDATE else range_bits(segment)
         return elements * field.ELEMENT_BYTES
 
     def cost(self, packed: int, clients: int) -> Cost:
         """Predicts what a round sends, for a weighted update of ``packed`` bytes."""
-        return self.cost_of(weighted_update(packed // field.ELEMENT_BYTES), clients)
+        return self._cost_of(weighted_update(packed // field.ELEMENT_BYTES), clients)
 
-    def cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
+    def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
         sizes = proofs.sizes(statement_of(segments, clients, self.servers))
         helpers, about = self.servers - 1, HEADER.size + _ABOUT.size
         key = helpers * (HEADER.size + proofs.KEY_BYTES), helpers * HEADER.size
@@ -108,13 +108,13 @@ class Verified(Protocol):
                 UPLOAD, upload=self.servers * (HEADER.size + sizes.public) + shares
             ),
             PhaseCost(VERIFY, between_servers=answers),
-            release_step(helpers, self.packed_bytes(segments, clients), clients),
+            release_step(helpers, self._packed_bytes(segments, clients), clients),
         )
 
     def work(
         self, phase: str, segments: Sequence[Segment], clients: int, uploads: int
     ) -> tuple[Work, Work]:
-        shared = sum(self.segment_bytes(s, self.moduli(s, clients)) for s in segments)
+        shared = sum(self._segment_bytes(s, self.moduli(s, clients)) for s in segments)
         proven = shared // field.ELEMENT_BYTES
         return {
             UPLOAD: (Work(self.servers * shared, 0, proven), Work(uploads * shared)),
@@ -141,9 +141,9 @@ def _off_by_one(share: bytes, index: int) -> bytes:
 
 class _Client(Client):
     def upload(self, vector: Vector) -> list[Message]:
-        return self.upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
+        return self._upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
 
-    def upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
+    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
         layout, nonce = _layout(self.round), _nonce(self.round, self.name)
         # The layout has checked an honest client's claim already.
         upload = proofs.shard(layout.statement, layout.claim(vector), nonce, cheat=True)

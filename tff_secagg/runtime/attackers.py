@@ -84,7 +84,7 @@ def tamper(
         as_array(one).astype(np.float64) * scale if scale else np.zeros(one.shape)
         for one in honest[Tag.UPDATE]
     ]
-    update = iter(attack.changed(arrays, norm, *_occasion(client)) if arrays else ())
+    update = iter(attack._changed(arrays, norm, *_occasion(client)) if arrays else ())
     claims = {
         Tag.SCALE: 1.0 if arrays else None,
         Tag.WEIGHT: attack.weight,
@@ -106,7 +106,7 @@ def tamper_integers(
 ) -> list[Array]:
     """Return what an attacker uploads in the place of integers that are not ours."""
     floats = [array.astype(np.float64) for array in arrays]
-    changed = attack.changed([one.copy() for one in floats], None, *_occasion(client))
+    changed = attack._changed([one.copy() for one in floats], None, *_occasion(client))
     results: list[Array] = []
     for array, before, after, most in zip(
         arrays, floats, changed, largest, strict=True

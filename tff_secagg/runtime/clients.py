@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tff_secagg.executor import tensors
+from tff_secagg.executor import building, tensors
 from tff_secagg.executor.openings import opened
 from tff_secagg.executor.program import Program
 from tff_secagg.executor.runner import Runner
@@ -60,7 +60,7 @@ class ClientStage:
             [*stage.summed, *plain_slots, *stage.kept],
             optimize,
         )
-        self._stacking = threading.Lock()
+        self._attackers_program: Program | None = None
         self.program = Program(self._tuned_calls(), self._wanted, optimize)
 
     def _tuned_calls(self) -> Sequence[Call]:
@@ -71,15 +71,18 @@ class ClientStage:
         read.update(stage.kept, (slot for _, slot in stage.sent_plain))
         return with_tails(calls, set(stage.summed) - read)
 
-    @cached_property
     def attackers_program(self) -> Program:
-        return Program(opened(self.stage.client_calls), self._wanted, self._optimize)
+        if self._attackers_program is None:
+            with building.alone():
+                calls = opened(self.stage.client_calls)
+                self._attackers_program = Program(calls, self._wanted, self._optimize)
+        return self._attackers_program
 
     def stacked(self) -> StackedGraphs | None:
         """Return the work of many clients at once, if this stage allows that."""
         stage = self.stage
         if self._optimize and not (stage.plain or stage.kept or stage.restored):
-            with self._stacking:
+            with building.alone():
                 return self._stacked
         return None
 
@@ -186,7 +189,7 @@ class _Run:
         compiled, attacks = self._compiled, client in self.commons.inputs.attackers
         try:
             turn.download()
-            turn.work(compiled.attackers_program if attacks else compiled.program)
+            turn.work(compiled.attackers_program() if attacks else compiled.program)
             sent = turn.upload()
         except Vanished:
             return None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from functools import cached_property
 
 import cachetools
 import tensorflow_federated as tff
 
+from tff_secagg.executor import building
 from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.program import Program
 from tff_secagg.frontend.lower import fingerprint, lower
@@ -38,7 +38,7 @@ class Compiled:
     def audit(self) -> Audit:
         return audit_plan(self.plan)
 
-    @cached_property
+    @building.alone()
     def has_random_slices(self) -> bool:
         """Whether a ``select_fn`` might give one key different slices in two runs."""
         return not all(
@@ -66,7 +66,6 @@ class Compiled:
 
 
 _cache = cachetools.LRUCache[tuple[str, bool], Compiled](_KEPT_COMPUTATIONS)
-_lock = threading.Lock()
 
 
 def compiled(
@@ -74,8 +73,8 @@ def compiled(
     functions: Sequence[tff.Computation] = (),
     optimize: bool = True,
 ) -> Compiled:
-    key = " ".join(map(fingerprint, [computation, *functions]))
-    with _lock:
+    with building.alone():
+        key = " ".join(map(fingerprint, [computation, *functions]))
         if (key, optimize) not in _cache:
             _cache[key, optimize] = Compiled(
                 key, lower(computation, functions), optimize

@@ -42,7 +42,8 @@ def take_turns(
         return True
     shared = [inputs.server[slot.id] for slot in graphs.shared]
     try:
-        stacks = graphs(_loaded(graphs, commons, present), shared)
+        with tf.device("CPU:0"):
+            stacks = graphs(_loaded(graphs, commons, present), shared)
     except tf.errors.OpError:
         return False
     if stage.broadcast:

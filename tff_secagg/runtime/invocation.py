@@ -10,7 +10,7 @@ from functools import partial
 import tensorflow as tf
 
 from tff_secagg.errors import ExecutionError, RoundAborted
-from tff_secagg.executor import tensors
+from tff_secagg.executor import building, tensors
 from tff_secagg.executor.program import Values
 from tff_secagg.executor.runner import Runner
 from tff_secagg.frontend.arguments import Arguments
@@ -65,11 +65,13 @@ class Invocation:
         """Return the leaves of the result."""
         if self._settings.protocol.checks_uploads:
             secure_terms.check_provable(self._compiled.stages)
-        *before, final = self._compiled.server_programs
+        with building.alone():
+            *before, final = self._compiled.server_programs
+            client_stages = self._compiled.client_stages
         for number, program in enumerate(before):
             self._serve(program.run)
             try:
-                self._run_stage(number, self._compiled.client_stages[number])
+                self._run_stage(number, client_stages[number])
             except RoundAborted as error:
                 if not number:
                     raise
@@ -81,7 +83,7 @@ class Invocation:
         """Return those of calls made by lazy sequences, and then any of this call."""
         if not any(stage.hears_from_clients for stage in self._compiled.stages):
             return self._nested_reports
-        report = Report.combine(self._reports)
+        report = Report._combine(self._reports)
         timings = {**report.timings, "server": self._server_seconds}
         return [*self._nested_reports, replace(report, timings=timings)]
 
@@ -207,7 +209,7 @@ class Invocation:
             f"the others. In this stage: {cause}"
         )
         reports = [*self._reports, *filter(None, [cause.report])]
-        error.report = Report.combine(reports)
+        error.report = Report._combine(reports)
         error.released_stages, error.may_be_known = number, True
         return error
 
@@ -231,5 +233,5 @@ def _described(
         for node in stage.plain
     )
     return replace(
-        report, traffic=report.traffic.with_tensors(rows), plain_aggregations=plain
+        report, traffic=report.traffic._with_tensors(rows), plain_aggregations=plain
     )

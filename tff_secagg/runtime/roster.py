@@ -21,5 +21,5 @@ class Roster:
 
     def attackers(self, attack: Attack) -> frozenset[int]:
         """Return the attackers' positions in the cohort."""
-        hostile = attack.attackers(self.population)
+        hostile = attack._attackers(self.population)
         return frozenset(at for at, id_ in enumerate(self.ids) if id_ in hostile)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow_federated as tff
 
+from tff_secagg.bridge import extras, process_wide
 from tff_secagg.errors import InputError, LeakError
 from tff_secagg.executor.runner import number_for
 from tff_secagg.frontend import results
@@ -51,6 +52,7 @@ class _PerThread(threading.local):
         self.open: list[contextlib.AbstractContextManager[object]] = []
         self.roster: Roster | None = None
         self.undisturbed = False
+        self.adapt: Callable[[tff.Computation], tff.Computation] | None = None
 
 
 class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
@@ -77,10 +79,11 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         self.settings = settings
         self.rounds: list[Report] = []
         # Each is shown what a call will release, just before it runs.
-        self.observers: list[Callable[[Audit], None]] = []
+        self._observers: list[Callable[[Audit], None]] = []
         self._cluster = None
         if cluster is not None:
-            from tff_secagg.runtime.dask.cluster import Cluster  # Dask is optional.
+            extras.require("dask", "cluster=")
+            from tff_secagg.runtime.dask.cluster import Cluster
 
             self._cluster = Cluster(cluster)
         self._first_call = 0
@@ -125,6 +128,9 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
 
     def invoke(self, comp: tff.Computation, arg: object) -> object:
         """Run a computation. TFF calls this."""
+        process_wide.refuse_if_forked()
+        if self._thread.adapt is not None:
+            comp = self._thread.adapt(comp)
         settings, signature = self.settings, comp.type_signature
         if self._thread.undisturbed:
             settings = settings.for_strangers()
@@ -151,7 +157,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             roster=roster,
             needs_everyone=needs_everyone,
         )
-        for observe in self.observers:
+        for observe in self._observers:
             observe(program.audit)
         leaves = invocation.run()
         self.rounds += invocation.reports()
@@ -256,6 +262,18 @@ def undisturbed(simulation: Simulation) -> Iterator[None]:
         simulation._thread.undisturbed = outer
 
 
+@contextlib.contextmanager
+def adapted_by(
+    simulation: Simulation, adapt: Callable[[tff.Computation], tff.Computation]
+) -> Iterator[None]:
+    """Run ``adapt(computation)`` in place of each one that this thread calls."""
+    outer, simulation._thread.adapt = simulation._thread.adapt, adapt
+    try:
+        yield
+    finally:
+        simulation._thread.adapt = outer
+
+
 def current_simulation() -> Simulation | None:
     """Return the simulation in which computations would run now, if there is one."""
     context = tff.framework.get_context_stack().current
@@ -307,7 +325,7 @@ def simulate(
         ... def total(counts):
         ...     return tff.federated_secure_sum(counts, max_input=100)
         >>> with sa.simulate(sa.Additive(servers=3), dropout=sa.Dropout(clients=[0])):
-        ...     total([10, 20, 30, 40])
+        ...     print(total([10, 20, 30, 40]))
         90
     """
     settings = Settings(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ import tensorflow as tf
 
 from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.errors import ExecutionError, InputError
-from tff_secagg.executor import tensors
+from tff_secagg.executor import building, tensors
 from tff_secagg.executor.program import Program, Values
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tensors import Array
@@ -76,8 +75,6 @@ class Commons:
         self.stage, self.inputs = stage, inputs
         self.broadcast = [inputs.server[slot.id] for slot in stage.broadcast]
         self.slice_servers: dict[Slices, slices.SliceServer] = {}
-        # A user's lazy sequence need not be thread-safe, and may reuse a buffer.
-        self._indexing = threading.Lock()
         self.nested_reports: dict[tuple[int, int], list[Report]] = {}
 
     @cached_property
@@ -91,7 +88,9 @@ class Commons:
 
     @contextmanager
     def _running_users_code(self, client: int, argument: int) -> Iterator[None]:
-        with self._indexing, self.inputs.enclosing(client, argument) as reports:
+        # A lazy sequence may trace graphs, need not be thread-safe, and may reuse a
+        # buffer.
+        with building.alone(), self.inputs.enclosing(client, argument) as reports:
             yield
         if reports:
             self.nested_reports[client, argument] = reports
@@ -150,7 +149,7 @@ class Turn(Runner):
                 summed[at] = coarsened(summed[at], inputs.segments[at], shift)
         cheat = None
         if inputs.attack is not None and self.client in inputs.attackers:
-            summed, cheat = self._attacked(inputs.attack, summed), inputs.attack.cheat
+            summed, cheat = self._attacked(inputs.attack, summed), inputs.attack._cheat
         return plain if self.batch.upload(self.client, summed, cheat) else None
 
     def _attacked(self, attack: Attack, summed: list[Array]) -> list[Array]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from tff_secagg.executor import building
 from tff_secagg.network import Session
 from tff_secagg.network.session import Spread
 from tff_secagg.runtime.clients import ClientStage, Kept, Outcome, deal
@@ -67,7 +68,8 @@ class LocalWorkers:
     ) -> list[Outcome]:
         seconds = stage.seconds_per_client
         brief = seconds is not None and seconds < _WORTH_A_THREAD_SECONDS
-        threads = 1 if brief or self._in_order else _cores()
+        # A lazy sequence that calls a computation holds a lock that its clients need.
+        threads = 1 if brief or self._in_order or building.is_held() else _cores()
         batches = [session.batch(part) for part in deal(clients, threads)]
         start = time.process_time()
         outcome, self.kept = stage.run(inputs, clients, batches, self.kept)

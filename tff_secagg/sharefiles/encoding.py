@@ -112,7 +112,7 @@ class Encoding:
                     f"({bad:,} of {layer.size:,})."
                 )
             if not layer.integer:
-                clamped += np.count_nonzero(np.abs(weights) > self.clamp)
+                clamped += int(np.count_nonzero(np.abs(weights) > self.clamp))
                 weights.clip(-self.clamp, self.clamp, out=weights)
             elif np.abs(weights).max(initial=0) * self.scale > _MAX_ENCODED:
                 raise InputError(

@@ -5,14 +5,18 @@ A number is a Python, NumPy or eager TensorFlow scalar, but never a bool or NaN.
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
+from collections.abc import Iterable, Sized
+from typing import TypeVar
 
 import numpy as np
 
 from tff_secagg.errors import InputError
 
 _FLOAT32 = np.finfo(np.float32)
+_Item = TypeVar("_Item")
 
 
 def _as_number(value: object) -> float | None:
@@ -70,6 +74,19 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
         span = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise _refusal(name, f"a whole number {span}", value)
     return int(checked)
+
+
+def at_most(name: str, items: Iterable[_Item], most: int) -> list[_Item]:
+    """Check the number of items, without walking a huge range or an endless stream."""
+    if isinstance(items, range):
+        too_many = bool(items[most:])  # Its length may not fit a machine word.
+    else:
+        too_many = isinstance(items, Sized) and len(items) > most
+    if not too_many:
+        listed = list(itertools.islice(items, most + 1))
+        if len(listed) <= most:
+            return listed
+    raise InputError(f"{name} must have at most {most:,} entries.")
 
 
 def flag(name: str, value: object) -> bool:

@@ -46,11 +46,11 @@ def read_npz(path: Path, *, max_values: int) -> dict[str, NDArray[np.generic]]:
 
 def _count_values(path: Path, archive: zipfile.ZipFile, name: str) -> int:
     with archive.open(name) as member:
-        if np.lib.format.read_magic(member) == (1, 0):  # type: ignore[no-untyped-call]
+        if np.lib.format.read_magic(member) == (1, 0):
             read_header = np.lib.format.read_array_header_1_0
         else:
             read_header = np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(member)  # type: ignore[no-untyped-call]
+        shape, _, dtype = read_header(member)
     if dtype.hasobject:
         raise InputError(
             f"{path}: {name.removesuffix('.npy')!r} holds Python objects, which could "
@@ -64,5 +64,5 @@ def _read(archive: zipfile.ZipFile, name: str) -> NDArray[np.generic]:
     with archive.open(name) as member:
         array: NDArray[np.generic] = np.lib.format.read_array(
             member, allow_pickle=False
-        )  # type: ignore[no-untyped-call]
+        )
     return array

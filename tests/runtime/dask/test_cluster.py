@@ -1,6 +1,7 @@
 """Real worker processes on loopback."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,10 +17,12 @@ import tensorflow_federated as tff
 from distributed import Client, LocalCluster, Status, Worker
 
 import tff_secagg as sa
+from tff_secagg.executor import datasets
 from tff_secagg.network import Session
 from tff_secagg.protocols.layout import Layout
 from tff_secagg.runtime.dask import cluster as cluster_module
 from tff_secagg.runtime.dask.cluster import Cluster, Lost
+from tff_secagg.runtime.dask.workers import DaskWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
 federated, local = tff.federated_computation, tff.tensorflow.computation
@@ -410,3 +413,53 @@ def test_work_is_not_redone_after_a_release(client, tmp_path):
             two_stages(FLAGS)
         assert caught.value.released_stages == 1
         assert two_stages(FLAGS) == (sum(FLAGS), 11 * sum(FLAGS))
+
+
+def cached(value):
+    return tf.data.Dataset.from_tensor_slices(np.full(3, value, np.int64)).cache()
+
+
+def test_a_cached_dataset_is_not_taken_for_one_that_the_worker_has(client):
+    sent = [cached(1), cached(10), cached(100)]
+    text = b"".join(
+        datasets.serialize(tf.data.experimental.to_variant(one)) for one in sent
+    )
+    highest = max(map(int, re.findall(rb"MemoryCache_(\d+)", text)))
+
+    def fill_caches_of_the_same_names(dask_worker):
+        import tensorflow as tf
+
+        own = [tf.data.Dataset.range(3).cache() for _ in range(highest + 1)]
+        dask_worker.cached_datasets = own
+        return sum(len(list(one)) for one in own)
+
+    client.run(fill_caches_of_the_same_names)
+    rows = tff.SequenceType(np.int64)
+    add = local(lambda data: data.reduce(np.int64(0), tf.add), rows)
+    sums = federated(
+        lambda data: tff.federated_map(add, data), tff.FederatedType(rows, tff.CLIENTS)
+    )
+    with sa.simulate(cluster=client):
+        assert sums(sent) == [3, 30, 300]
+
+
+@pytest.mark.parametrize("protocol", [sa.Additive(), sa.Pairwise()], ids=repr)
+@pytest.mark.parametrize("moment", ["between stages", "as a stage starts"])
+def test_a_worker_may_retire_after_a_release(protocol, moment, monkeypatch):
+    cluster = LocalCluster(
+        n_workers=2, threads_per_worker=1, processes=False, silence_logs=50, **LOOPBACK
+    )
+    with cluster, Client(cluster, set_as_default=False) as client:
+        retiring = [min(client.nthreads())]
+        step = "run" if moment == "between stages" else "_start"
+        original = getattr(DaskWorkers, step)
+
+        def retire_first(workers, *arguments):
+            if workers._holders and retiring:
+                client.retire_workers([retiring.pop()], close_workers=True)
+            return original(workers, *arguments)
+
+        monkeypatch.setattr(DaskWorkers, step, retire_first)
+        with sa.simulate(protocol, cluster=client):
+            assert two_stages(FLAGS) == (sum(FLAGS), 11 * sum(FLAGS))
+        assert not retiring

@@ -65,7 +65,7 @@ class BoundedFactory(tff.aggregators.UnweightedAggregationFactory):  # type: ign
         >>> process = sa.clipping_factory(2.0, ShowBound()).create(np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1.0, 1.0, 1.0])
-        >>> output.measurements["inner"]
+        >>> print(output.measurements["inner"])
         2.0
     """
 

@@ -21,6 +21,9 @@ from tff_secagg.bridge.marks import marked
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
+# The name of the constant with the decays and scales, which a resumed run may replace.
+CORRELATION = "tff_secagg_correlation"
+
 
 @described
 def correlated_private_mean(
@@ -47,8 +50,8 @@ def correlated_private_mean(
         min_separation: A client's rounds are at least this far apart; 1 allows
             consecutive ones.
         max_participations: The most rounds that a client is in.
-        rounds: Fit the correlation to a run of this length. By default it is a
-            published one, which suits separations of hundreds of rounds.
+        rounds: Fit the correlation to a run of this length, at most 1,000,000. By
+            default it is a published one, for separations of hundreds of rounds.
 
     Returns:
         An unweighted factory that is a `PrivateAggregator` too. It takes floats of
@@ -83,10 +86,8 @@ def correlated_private_mean(
 def correlate(fresh: Tensor, buffers: Tensor, cost: Correlated) -> list[Tensor]:
     """Return this round's entry of C⁻¹z, and the next buffers."""
     shape = [-1, *[1] * (buffers.shape.rank - 1)]
-    decays, scales = (
-        tf.reshape(tf.constant(numbers, tf.float64), shape)
-        for numbers in (cost.decays, cost.scales)
-    )
+    numbers = tf.constant([cost.decays, cost.scales], tf.float64, name=CORRELATION)
+    decays, scales = (tf.reshape(row, shape) for row in tf.unstack(numbers))
     draw = fresh - tf.reduce_sum(scales * buffers, axis=0)
     return [draw, tf.ensure_shape(decays * buffers + draw, buffers.shape)]
 

@@ -69,8 +69,8 @@ def fixed_point_sum(
         >>> process = factory.create(np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1.5, 2.0, 99.0])
-        >>> output.result, output.measurements["upper_clipped_count"]
-        (13.5, 1)
+        >>> print(output.result, output.measurements["upper_clipped_count"])
+        13.5 1
     """
     modes = [mode.value for mode in Rounding]
     if rounding not in modes:
@@ -114,8 +114,8 @@ def mean_factory(
         >>> process = factory.create(np.float32, np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1, 1, 4], [1, 1, 50])
-        >>> output.result, output.measurements["capped_weight_count"]
-        (2.5, 1)
+        >>> print(output.result, output.measurements["capped_weight_count"])
+        2.5 1
     """
     values = FixedPointSum() if value_sum is None else _sum("value_sum", value_sum)
     weights = None if weight_sum is None else _sum("weight_sum", weight_sum)
@@ -170,7 +170,7 @@ def federated_secure_mean(
         ... def mean_temperature(readings):
         ...     return sa.federated_secure_mean(readings, bound=60, lower=-40)
         >>> with sa.simulate():
-        ...     mean_temperature([18.0, 21.5, 20.5])
+        ...     print(mean_temperature([18.0, 21.5, 20.5]))
         20.0
     """
     if any(

@@ -71,7 +71,8 @@ class MetricsAggregator(Described):
         >>> at_clients = tff.FederatedType({"loss": [np.float32] * 2}, tff.CLIENTS)
         >>> pool = tff.federated_computation(lambda x: aggregate(x), at_clients)
         >>> with sa.simulate():
-        ...     pool([{"loss": [1, 1]}, {"loss": [2, 1]}, {"loss": [3, 2]}])["loss"]
+        ...     out = pool([{"loss": [1, 1]}, {"loss": [2, 1]}, {"loss": [3, 2]}])
+        >>> print(out["loss"])
         1.5
     """
 

@@ -8,6 +8,7 @@ import importlib
 import itertools
 import logging
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import tff_secagg as sa
+from tff_secagg.bridge import extras
 from tff_secagg.cli.train import settings
 from tff_secagg.cli.train.flags import DELTA
 from tff_secagg.cli.train.summary import summarize
@@ -50,12 +52,14 @@ def _run(args: argparse.Namespace) -> int:
     # All that can fail without TensorFlow comes first, since importing it is slow.
     settings.check_limits(args)
     stored = _stored_run(args)
+    _check_extras(args)
     settings.complete(args, resumed=bool(stored), after_loading=False)
     network, attack = conditions.network(args), conditions.attack(args)
     train, test = examples.load(args, stored)
     if train.summary:
         print(train.summary, flush=True)
     args.examples = train
+    args.stored_multiplier = _stored_multiplier(stored)
     settings.complete(args, resumed=bool(stored), after_loading=True)
     recorded = settings.settings_of(args, stored)
     recorded["data_sha256"] = examples.digest((train, test))
@@ -109,6 +113,16 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _check_extras(args: argparse.Namespace) -> None:
+    try:
+        if args.scheduler:
+            extras.require("dask", "--scheduler")
+        if args.tensorboard:
+            extras.require("tensorboard", "--tensorboard")
+    except ImportError as error:
+        raise SecAggError(str(error)) from None
+
+
 def _stored_run(args: argparse.Namespace) -> Manifest | None:
     """Check the run's folder, and complete ``args`` from it when resuming."""
     from tff_secagg.experiments.store.folder import RunFolder
@@ -137,6 +151,18 @@ def _stored_run(args: argparse.Namespace) -> Manifest | None:
     if stored is not None:
         settings.take_up(args, stored)
     return stored
+
+
+def _stored_multiplier(stored: Manifest | None) -> float | None:
+    """Return the noise that a run began with.
+
+    The search for the noise of an ε ends elsewhere with other versions of SciPy and
+    dp-accounting, so a resumed run does not repeat it.
+    """
+    for call in stored.settings.get("run/aggregators", ()) if stored else ():
+        if match := re.match(r"\w*private_mean\(([^,]+),", call):
+            return float(match[1])
+    return None
 
 
 def _new_folder() -> Path:
@@ -176,10 +202,6 @@ def _cluster(address: str | None) -> Iterator[distributed.Client | None]:
         return
     try:
         client = importlib.import_module("distributed").Client(address, timeout=10)
-    except ImportError:
-        raise SecAggError(
-            "--scheduler needs Dask: pip install 'dask[distributed]'"
-        ) from None
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {address}: {error}") from None
     with client:

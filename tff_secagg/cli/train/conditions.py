@@ -61,7 +61,7 @@ def _late_share(args: argparse.Namespace, training: Training) -> float:
     update = [Segment("update", (values,), max_input=2 ** (args.bits or _WIDEST_BITS))]
     cohorts, late = math.ceil(_SAMPLED_CLIENTS / size), 0
     for first in range(0, cohorts * size, size):
-        links = links_of.links(range(size), range(first, first + size))
+        links = links_of._links(range(size), range(first, first + size))
         download = links.latency + 4 * values / links.downlink
         links = links._replace(compute=links.compute + download)
         late += predict(links_of, links, densest, update).late

@@ -137,8 +137,8 @@ def _mean(
 
 
 def _multiplier(args: argparse.Namespace, streams: Streams) -> float:
-    if args.noise_multiplier:
-        return float(args.noise_multiplier)
+    if known := args.noise_multiplier or args.stored_multiplier:
+        return float(known)
     if args.privacy == "central" and not streams.independent:
         # A run of the first version found its noise from Rényi bounds, and keeps it.
         return accounting.least_noise(
@@ -170,6 +170,7 @@ def _correlated_mean(
     )
     return mean(
         args.noise_multiplier
+        or args.stored_multiplier
         or accounting.least_noise(
             lambda z: mean(z).epsilon(args.rounds, args.delta), args.epsilon
         )

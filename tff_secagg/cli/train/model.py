@@ -19,6 +19,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.cli.train.objective import Binary, Classes, Objective, Target
 from tff_secagg.data import Examples
 from tff_secagg.data.checks import Array
@@ -83,6 +84,7 @@ class Predictor:
     def build(self) -> tf.keras.Model:
         """Return a new Keras model that is built and not compiled."""
         model = self._build()
+        refuse_keras_3(model)
         if not isinstance(model, tf.keras.Model):
             raise InputError(
                 f"{self._name} returned a {type(model).__name__}, not a Keras model."
@@ -233,6 +235,7 @@ def _built_in(train: Examples, x: Array) -> Callable[[], tf.keras.Model]:
 def _users(source: str, train: Examples) -> Callable[[], tf.keras.Model]:
     place, _, name = source.partition(":")
     found = _find(_import(place), place, name)
+    refuse_keras_3(found)
     if isinstance(found, tf.keras.Model):
         return functools.partial(tf.keras.models.clone_model, found)
     classes = len(train.classes) or 1  # Regression has one output.

@@ -9,7 +9,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.framework import op_def_registry
 
-from tff_secagg.executor import draws, protos
+from tff_secagg.executor import arithmetic, draws, protos
 from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.tuned import loops, resources
 
@@ -32,6 +32,7 @@ def to_functions(
     functions = _with_callees(entry, library)
     loops.lower_reductions(functions, sliced)
     for function in functions.values():
+        arithmetic.configure_calls(function.node_def)
         for node in function.node_def:
             node.device = ""
             # Taken apart into Switch and Merge, a loop loses its declared shapes, and

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 
@@ -12,16 +11,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core
+from tensorflow.python.eager import context
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from tff_secagg.executor import draws, protos
 from tff_secagg.executor.local_graph import LocalGraph
-from tff_secagg.executor.tuned import functions
+from tff_secagg.executor.tuned import direct, functions
 from tff_secagg.plan.nodes import Call, Slot, TensorSpec
 
-_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _numbers = itertools.count()
 
 
@@ -41,50 +38,23 @@ class FusedGraphs:
     ) -> None:
         self._name = f"tff_secagg_{next(_numbers)}"
         self._output_count = len(outputs)
-        # Not the single-threaded executor: it blocks a pool thread while a nested
-        # function waits for one, which deadlocks when several clients run at once.
-        config = context.context().config.SerializeToString()
-        self._attrs = ("executor_type", "", "config_proto", config)
-
         library = _join(self._name, calls, inputs, outputs, sliced)
         for function in library:
             context.context().add_function_def(function)
         names = [function.signature.name for function in library]
         weakref.finalize(self, _unregister, names).atexit = False
         self._reads_token = any(graph_of(call).reads_token for call in calls)
-        with tf.device(_CPU):
+        with tf.device(direct.CPU):
             self._unused = tf.constant(""), tf.constant(0, tf.int64)
-        self._has_run, self._first_run = False, threading.Lock()
 
     def __call__(self, inputs: Sequence[tf.Tensor], draw: int) -> Sequence[tf.Tensor]:
-        if not self._has_run:
-            # TensorFlow builds its kernels in the first run. Threads must not race to.
-            with self._first_run:
-                if not self._has_run:
-                    results = self._run(inputs, draw)
-                    self._has_run = True
-                    return results
-        return self._run(inputs, draw)
-
-    def _run(self, inputs: Sequence[tf.Tensor], draw: int) -> Sequence[tf.Tensor]:
         eager = context.context()
         token, number = self._unused
         if self._reads_token:
             token = convert_to_eager_tensor(os.urandom(16).hex(), eager)
         if draw:  # TensorFlow would keep the tensor of a Python integer for ever.
             number = convert_to_eager_tensor(np.array(draw, np.int64), eager)
-        try:  # TensorFlow's wrapper of this call would convert every input again.
-            results: Sequence[tf.Tensor] = pywrap_tfe.TFE_Py_Execute(
-                eager._handle,
-                _CPU,
-                self._name,
-                [*inputs, token, number],
-                self._attrs,
-                self._output_count,
-            )
-        except core._NotOkStatusException as error:
-            raise core._status_to_exception(error) from None
-        return results
+        return direct.call(self._name, [*inputs, token, number], self._output_count)
 
 
 def graph_of(call: Call) -> LocalGraph:

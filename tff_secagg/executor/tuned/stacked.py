@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
-from tff_secagg.executor import grouping, protos
+from tff_secagg.executor import arithmetic, building, protos
 from tff_secagg.executor.local_graph import LocalGraph
+from tff_secagg.executor.tuned import direct
 from tff_secagg.plan import operations
 from tff_secagg.plan.nodes import Call, Place, Slot, TensorSpec
 
@@ -27,8 +28,8 @@ _EXACT_OPS = frozenset(
     ConcatV2 Const DivNoNan EnsureShape Equal ExpandDims Fill Floor FloorDiv FloorMod
     Greater GreaterEqual Identity IsFinite IsInf IsNan Less LessEqual LogicalAnd
     LogicalNot LogicalOr Max Maximum Min Minimum Mul MulNoNan Neg NoOp NotEqual OnesLike
-    Pack Placeholder Range Rank RealDiv Reshape Rint Round SelectV2 Shape Sign Size Sqrt
-    SplitV Square Squeeze StatelessIf Sub ZerosLike""".split()  # noqa: SIM905
+    Pack Placeholder Range Rank RealDiv Reshape Rint Round Select SelectV2 Shape Sign
+    Size Sqrt SplitV Square Squeeze StatelessIf Sub ZerosLike""".split()  # noqa: SIM905
 )
 # These are exact only in some uses, which `_is_exact` tells once shapes are known.
 _CHECKED_OPS = frozenset(["L2Loss", "Pow", "Sum"])
@@ -50,6 +51,7 @@ class StackedGraphs:
         NotStackable: A client's results might differ from those it gets alone.
     """
 
+    @building.alone()
     def __init__(self, calls: Sequence[Call], wanted: Sequence[Slot]) -> None:
         loads = [c for c in calls if isinstance(c.operation, operations.ClientArgument)]
         self.own = [slot for call in loads for slot in call.writes]
@@ -77,7 +79,7 @@ class StackedGraphs:
             stacks = tf.vectorized_map(
                 lambda row: one_client(row, shared), own, warn=False
             )
-            grouping.keep_in_ops(tf.compat.v1.get_default_graph().get_operations())
+            arithmetic.keep_grouping(tf.compat.v1.get_default_graph().get_operations())
             return stacks
 
         specs = [
@@ -87,19 +89,19 @@ class StackedGraphs:
             ],
             [tf.TensorSpec(s.tensor.shape, s.tensor.dtype) for s in self.shared],
         ]
-        with tf.device("CPU:0"):
-            traced = tf.function(all_clients, autograph=False)
-            try:
-                self._function = traced.get_concrete_function(*specs)
-            except (TypeError, ValueError) as error:  # TensorFlow cannot vectorise it.
-                raise NotStackable from error
+        traced = tf.function(all_clients, autograph=False)
+        try:
+            self._function = traced.get_concrete_function(*specs)
+        except (TypeError, ValueError) as error:  # TensorFlow cannot vectorise it.
+            raise NotStackable from error
+        self._name, self._outputs = self._function.name.decode(), len(wanted)
 
     def __call__(
         self, own: Sequence[tf.Tensor], shared: Sequence[tf.Tensor]
     ) -> Sequence[tf.Tensor]:
         """Return the wanted slots, stacked."""
-        results: Sequence[tf.Tensor] = self._function(list(own), list(shared))
-        return results
+        inputs = [*own, *shared, *self._function.captured_inputs]
+        return direct.call(self._name, inputs, self._outputs)
 
 
 def _size(slot: Slot) -> int:
@@ -146,6 +148,7 @@ def _imported(
     pruned = GraphDef(node=kept, versions=graph_def.versions)
     outer = tf.compat.v1.get_default_graph()
     for node in pruned.node:
+        node.device = ""
         node.attr.pop("_class", None)  # It may name a node that was pruned.
         for reference in protos.function_references(node):
             branch = _branch(graph_def, reference.name)
@@ -153,9 +156,37 @@ def _imported(
             reference.name = branch.name
     known = len(outer.get_operations())
     results: list[tf.Tensor] = tf.graph_util.import_graph_def(pruned, fed, outputs)
-    if not all(map(_is_exact, outer.get_operations()[known:])):
+    added = outer.get_operations()[known:]
+    if not all(map(_is_exact, added)):
         raise NotStackable
+    for op in added:
+        if (condition := _condition_of_exactness(op)) is not None:
+            holds = tf.reduce_all(condition)
+            op._add_control_input(tf.raw_ops.Assert(condition=holds, data=[op.type]))
     return results
+
+
+def _condition_of_exactness(op: tf.Operation) -> tf.Tensor | None:
+    """Return where an op's values give a result that cannot depend on their place.
+
+    A kernel takes most elements in vector instructions and the last few one by one,
+    and the two disagree on some values. If one turns up, the graph fails, and its
+    clients then go one by one.
+    """
+    if not (op.inputs and op.inputs[-1].dtype.is_floating):
+        return None
+    floats = op.inputs[-1]
+    if op.type == "Cast" and (target := op.outputs[0].dtype).is_integer:
+        # A float that does not fit wraps in the one, and saturates in the other.
+        least, beyond = (
+            tf.cast(tf.constant(float(end), tf.float64), floats.dtype)
+            for end in (target.min, int(target.max) + 1)
+        )
+        return tf.math.is_finite(floats) & (floats >= least) & (floats < beyond)
+    if op.type in ("Bitcast", "RealDiv", "FloorDiv"):
+        # They disagree on which of 0 and −0 is the larger, and only these can tell.
+        return abs(floats) > 0
+    return None
 
 
 def _branch(graph_def: GraphDef, name: str) -> tf.types.experimental.ConcreteFunction:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tff_secagg.executor import draws
+from tff_secagg.executor import building, draws
 from tff_secagg.executor.batches import SlicedBatches
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tuned.fused import FusedGraphs, graph_of
@@ -30,7 +29,6 @@ class TunedStep:
         first = graph_of(calls[0])
         self._seeded = first if draws.is_seeded(first) else None
         self._compiled: dict[bool, list[FusedGraphs]] = {False: [], True: []}
-        self._compiling = threading.Lock()
 
     def __call__(self, values: list[tf.Tensor], runner: Runner) -> Sequence[tf.Tensor]:
         given = [at for at in self._sequences if isinstance(values[at], SlicedBatches)]
@@ -38,13 +36,19 @@ class TunedStep:
         for at in given:
             values[at] = values[at].packed() if sliced else values[at].as_dataset()
         idle = self._compiled[sliced]
-        with self._compiling:
-            if not idle:
-                idle.append(FusedGraphs(*self._parts, sliced))
-            # A copy's counters of seeded draws serve one thread at a time.
-            fused = idle.pop() if self._seeded else idle[0]
         if not self._seeded:
-            return fused(values, 0)
+            if not idle:
+                with building.alone():
+                    if not idle:
+                        idle.append(FusedGraphs(*self._parts, sliced))
+            return idle[0](values, 0)
+
+        # A copy's counters of seeded draws serve one thread at a time.
+        try:
+            fused = idle.pop()
+        except IndexError:
+            with building.alone():
+                fused = FusedGraphs(*self._parts, sliced)
         try:
             return fused(values, runner.draw(self._seeded))
         finally:

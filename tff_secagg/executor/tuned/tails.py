@@ -19,7 +19,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.eager import context, execute
 
 from tff_secagg.crypto.compiled import kernels_for
-from tff_secagg.executor import protos
+from tff_secagg.executor import building, protos
 from tff_secagg.executor.local_graph import LocalGraph, Port
 from tff_secagg.executor.tensors import as_array
 from tff_secagg.plan.nodes import Call, Slot, TensorSpec
@@ -80,6 +80,7 @@ class Tail:
         return tensor
 
 
+@building.alone()
 def with_tails(calls: Sequence[Call], only_summed: Collection[Slot]) -> list[Call]:
     """Return the same work, with a `Tail` last for each large slot that has one."""
     ids = itertools.count(-1, -1)  # A plan's own slots count upwards.
@@ -153,8 +154,6 @@ def _chain(
             break
         if any(shapes[full(source)].rank != 0 for source in node.input[1:]):
             break
-        if link.gives == _DOUBLE and _may_be_folded(node, nodes):
-            break
         links.insert(0, link)
         scalars[:0] = [Port(full(source), link.takes) for source in node.input[1:]]
         tensor = node.input[0]
@@ -168,12 +167,3 @@ def _link(node: NodeDef) -> Link | None:
     takes, gives = (node.attr[key].type for key in keys)
     known = (node.op, takes, gives) in _KNOWN
     return Link(node.op, takes, gives, len(node.input) - 1) if known else None
-
-
-def _may_be_folded(node: NodeDef, nodes: Mapping[str, NodeDef]) -> bool:
-    """TensorFlow joins the constants of two such ops, which changes last bits."""
-    before = nodes[protos.node_of(node.input[0])]
-    while before.op == "Identity":
-        before = nodes[protos.node_of(before.input[0])]
-    families = ({"Mul", "RealDiv"}, {"AddV2", "AddN", "Sub", "Neg"})
-    return any({node.op, before.op} <= family for family in families)

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +46,7 @@ def write_checkpoint(path: Path, arrays: Arrays, journal: Journal) -> None:
         "rounds": journal.rounds,
         "journal_sha256": journal.seal(),
     }
-    members = {f"{i}": array for i, array in enumerate(arrays.values())}
+    members: dict[str, Any] = {f"{i}": one for i, one in enumerate(arrays.values())}
     members["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     archive = io.BytesIO()  # On a full disk, NumPy would leave its ZIP file open.
     np.savez(archive, sha256=_digest(members), **members)

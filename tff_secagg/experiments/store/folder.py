@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 TENSORBOARD = "tensorboard"
 _MANIFEST = "run.json"
 _LEDGER = "privacy.json"
-_MODEL = "model.keras"
+MODEL = "model.keras"
 _SECRET = "SECRET.txt"
 _SECRET_TEXT = b"""These checkpoints hold the noise of a private aggregator, and with it
 the exact sums can be worked out. No epsilon covers them. Do not share them.
@@ -152,6 +152,13 @@ class RunFolder:
         """Tell whether the run has counted what it spends."""
         return (self.path / _LEDGER).exists()
 
+    def counts_only(self, costs: str) -> bool:
+        """Tell whether the ledger names these costs, and no others."""
+        if not self.has_ledger():
+            return False
+        rounds = read_json(self.path / _LEDGER, _LEDGER_VERSION).get("rounds")
+        return isinstance(rounds, dict) and list(rounds) == [costs]
+
     def read_ledger(self, usual: str, aborted: int) -> dict[str, int]:
         """Return how many rounds of each cost may have been released, lost ones too.
 
@@ -181,12 +188,12 @@ class RunFolder:
 
     def save_model(self, model: tf.keras.Model) -> None:
         """Save a Keras model."""
-        with atomic_path(self.path / _MODEL) as partial:
+        with atomic_path(self.path / MODEL) as partial:
             model.save(str(partial))
 
     def discard_model(self) -> None:
         """Remove a final model that further rounds would make stale."""
-        (self.path / _MODEL).unlink(missing_ok=True)
+        (self.path / MODEL).unlink(missing_ok=True)
 
     def _rewrite_metrics(self) -> None:
         self._columns = columns_of(self._history)
@@ -209,8 +216,9 @@ class RunFolder:
             return filelock.FileLock(self.path / "lock").acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(
-                f"{self.path} is in use by another run. Wait for it to end, or "
-                "choose another folder."
+                f"{self.path} is in use by another run. Wait for it to end, or choose "
+                "another folder. If that run was killed on another machine, delete "
+                f"{self.path / 'lock'}."
             ) from None
 
     def _checkpoint_paths(self) -> list[Path]:
@@ -223,7 +231,7 @@ class RunFolder:
 
     def _run_files(self) -> list[Path]:
         """List them so that deleting only the first few leaves a resumable run."""
-        first = [self.path / name for name in (FINISHED, _MODEL, METRICS)]
+        first = [self.path / name for name in (FINISHED, MODEL, METRICS)]
         records = [self.path / name for name in (JOURNAL, _LEDGER, _MANIFEST)]
         last = [self._checkpoints / _SECRET, *records]
         return [p for p in (*first, *self._checkpoint_paths(), *last) if p.exists()]

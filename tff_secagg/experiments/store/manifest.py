@@ -27,7 +27,9 @@ _LIBRARIES = (
     "tff-secagg",
     "tensorflow-federated",
     "tensorflow",
+    "tf-keras",
     "numpy",
+    "scipy",
     "cryptography",
     "dp-accounting",
 )

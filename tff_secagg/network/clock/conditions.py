@@ -219,7 +219,7 @@ class Network:
             proof_seconds=calibration.proof_seconds(),
         )
 
-    def links(self, positions: Sequence[int], ids: Ids | None = None) -> Links:
+    def _links(self, positions: Sequence[int], ids: Ids | None = None) -> Links:
         """Returns a cohort's figures, with speeds capped by each one's share."""
         columns, chances = [], None
         for index, (name, check) in enumerate(_OF_CLIENTS.items()):
@@ -242,7 +242,7 @@ class Network:
         steps: Floats = (words >> np.uint64(12)).astype(np.float64)
         return (steps + 0.5) / 2**52
 
-    def work_seconds(self, client: Work, server: Work) -> tuple[float, float]:
+    def _work_seconds(self, client: Work, server: Work) -> tuple[float, float]:
         """Returns what a client's cryptography takes, and a server's."""
         of_client, of_server = (
             work.bytes * self.byte_seconds
@@ -252,7 +252,7 @@ class Network:
         )
         return of_client * self.client_slowdown, of_server
 
-    def wave_seconds(self, size: int) -> float:
+    def _wave_seconds(self, size: int) -> float:
         """Returns how long so many bytes, sent together, take between servers."""
         return self.server_latency + size / self.server_link if size else 0.0
 

@@ -102,7 +102,7 @@ class PhaseClock:
         self.asked.update(m.recipient for m in sent if m.recipient in links)
         senders = {m.sender for m in arrived}.intersection(self.progress) - self.late
         self.heard |= senders
-        between = self.departure + self._network.wave_seconds(self.waves[self.wave])
+        between = self.departure + self._network._wave_seconds(self.waves[self.wave])
         self.departure = max([between, *(self.progress[c][UP] for c in senders)])
         self.wave += 1
 

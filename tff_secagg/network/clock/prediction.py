@@ -29,13 +29,13 @@ def predict(
     Otherwise it is an estimate, as messages keep the sizes of a full round.
     """
     clients, deadline = len(links.uplink), network.deadline or math.inf
-    steps = protocol.cost_of(segments, clients).steps
+    steps = protocol._cost_of(segments, clients).steps
     if not steps:
         raise UnsupportedError(f"{protocol!r} does not state its cost by phase.")
     present, seconds = np.ones(clients, bool), 0.0
     for step in steps:
         work = protocol.work(step.phase, segments, clients, clients)
-        of_client, of_server = network.work_seconds(*work)
+        of_client, of_server = network._work_seconds(*work)
         ends = np.zeros(clients)
         if step.download:
             ends += links.latency + step.download / links.downlink
@@ -43,6 +43,6 @@ def predict(
             ends += of_client + links.compute * (step.phase == UPLOAD)
             ends += links.latency + step.upload / links.uplink
         seconds += min(float(ends[present].max(initial=0)), deadline) + of_server
-        seconds += sum(map(network.wave_seconds, step.between_servers))
+        seconds += sum(map(network._wave_seconds, step.between_servers))
         present &= ends <= deadline
     return Prediction(seconds, clients - int(present.sum()))

@@ -21,7 +21,7 @@ class StageClock:
         self._network, self._round = network, round
         names = list(map(client_name, round.clients))
         self._positions = dict(zip(names, round.clients, strict=True))
-        figures = (column.tolist() for column in network.links(round.clients, ids))
+        figures = (column.tolist() for column in network._links(round.clients, ids))
         self._links = dict(zip(names, zip(*figures, strict=True), strict=True))
         self._uploads: PhaseClock | None = None
         self._setup: list[Phase] = []
@@ -34,7 +34,7 @@ class StageClock:
         if not round.layout.segments or not round.clients:
             return 0.0, 0.0
         sizes = round.layout.segments, len(round.clients), uploads
-        return self._network.work_seconds(*round.protocol.work(phase, *sizes))
+        return self._network._work_seconds(*round.protocol.work(phase, *sizes))
 
     def begin(self, phase: str) -> PhaseClock:
         """Returns the clock for a phase other than the upload."""
@@ -71,7 +71,7 @@ class StageClock:
             middle.append(self._phase(UPLOAD, clock, waits))
             if clock.waves:
                 waves = (size for _, size in sorted(clock.waves.items()))
-                seconds = sum(map(self._network.wave_seconds, waves))
+                seconds = sum(map(self._network._wave_seconds, waves))
                 middle.append(Phase(VERIFY, 0.0, seconds + self._work(VERIFY)[1]))
         return Timeline((*self._setup, *middle, *self._closing))
 

@@ -143,7 +143,7 @@ class Pairwise(Protocol):
         self, phase: str, segments: Sequence[Segment], clients: int, uploads: int
     ) -> tuple[Work, Work]:
         peers = self.neighbourhood(clients).neighbours
-        packed = self.packed_bytes(segments, clients)
+        packed = self._packed_bytes(segments, clients)
         # A pair of which only one uploaded leaves a mask. This is their mean number.
         broken = peers * (clients - uploads) * uploads // max(clients - 1, 1)
         return {

@@ -162,7 +162,7 @@ class PairwiseServer(Server):
     def total(self) -> Vector:
         return self.sum.masked(unmasking.seeds(self.round, self._owners()))
 
-    def total_through(self, spread: Spread) -> Vector:
+    def _total_through(self, spread: Spread) -> Vector:
         task = functools.partial(unmasking.packed_masks, self.round)
         total = self.sum
         for answer in spread(task, in_groups(self._owners(), _MOST_TASKS)):

@@ -156,13 +156,34 @@ class Cluster:
             raise Lost from error
         return self.submit(worker, _spend, ticket, function, *arguments)
 
+    def holder_of(self, future: Future) -> str | None:
+        """Return a worker that has a task's result, a running one if possible."""
+        key = future.key
+
+        def holder(dask_scheduler: distributed.Scheduler) -> str | None:
+            task = dask_scheduler.tasks.get(key)
+            holders = set(task.who_has or ()) if task else set()
+            preferred = holders & dask_scheduler.running or holders
+            return min((worker.address for worker in preferred), default=None)
+
+        found: str | None = self.client.run_on_scheduler(holder)
+        return found
+
     def result(self, future: Any, worker: str) -> Any:
-        """Wait for a task, while its worker is alive and has not paused for long."""
+        """Wait for a task, and return its result."""
+        return self._wait(future, worker, lambda: future.result(_TRANSFER_SECONDS))
+
+    def finish(self, future: Any, worker: str) -> None:
+        """Wait for a task, and leave its result where it is."""
+        self._wait(future, worker, lambda: None)
+
+    def _wait(self, future: Any, worker: str, then: Callable[[], object]) -> object:
+        """Wait while the task's worker is alive and has not paused for long."""
         while True:
             try:
                 # Polling with result() would keep cutting a long transfer short.
                 future.exception(_POLL_SECONDS)
-                return future.result(_TRANSFER_SECONDS)
+                return then()
             except (distributed.KilledWorker, distributed.CancelledError) as error:
                 raise Lost from error
             except _TIMEOUTS:

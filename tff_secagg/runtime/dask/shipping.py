@@ -33,10 +33,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             variant = tf.data.experimental.to_variant(value)
             return tf.data.experimental.from_variant, (variant, value.element_spec)
         if isinstance(value, tf.Tensor) and value.dtype == tf.variant:
-            serialized = datasets.serialize(value)
-            if datasets.calls_python(serialized):
-                raise TypeError("a dataset calls Python code, as from_generator's do")
-            return datasets.parse, (serialized,)
+            return datasets.parse, (datasets.for_another_process(value),)
         if isinstance(value, tff.structure.Struct):  # Its __getattr__ defeats pickle.
             elements = tff.structure.to_elements(value)
             if isinstance(value, tff.StructWithPythonType):

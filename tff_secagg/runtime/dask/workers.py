@@ -37,7 +37,8 @@ class _Group:
 
     clients: Sequence[int]
     worker: str
-    kept: Future | None = None  # What they keep stays on that worker.
+    restored: Future | None = None  # What they kept from the stage before.
+    kept: Future | None = None  # What they keep stays on the cluster.
     answer: Future | None = None
 
 
@@ -73,7 +74,6 @@ class DaskWorkers:
                 future = self._submit(_probe, inputs, group, client)
                 shapes: list[Shape] = self._cluster.result(future, group.worker)
                 return shapes
-            self._check_nothing_kept()
         raise _too_many_losses(group)
 
     def run(
@@ -101,13 +101,15 @@ class DaskWorkers:
             invited = set(clients)
             groups = [
                 _Group(
-                    [c for c in held.clients if c in invited], held.worker, held.kept
+                    [client for client in held.clients if client in invited],
+                    self._holder_of(held.kept),
+                    restored=held.kept,
                 )
                 for held in self._holders
             ]
         else:
             threads = self._cluster.threads()
-            if self._program.has_random_slices:  # All must get the same draw.
+            if self._program.has_random_slices():  # All must get the same draw.
                 threads = dict([max(threads.items(), key=operator.itemgetter(1))])
             shares = np.cumsum([0, *threads.values()])
             cuts = -(-shares * len(clients) // shares[-1])
@@ -129,8 +131,8 @@ class DaskWorkers:
                 for at in range(2)
             )
         except Lost:
-            return _Group(group.clients, group.worker)
-        return _Group(group.clients, group.worker, kept, answer)
+            return group
+        return replace(group, kept=kept, answer=answer)
 
     def _finish(
         self, inputs: StageInputs, session: Session, groups: list[_Group], at: int
@@ -140,23 +142,30 @@ class DaskWorkers:
             if group.answer is not None:
                 with contextlib.suppress(Lost):
                     packed = self._cluster.result(group.answer, group.worker)
+                    # Until it is made, no worker is known to hold what they keep.
+                    self._cluster.finish(group.kept, group.worker)
                     outcome, kept = shipping.unpack(packed)
                     return outcome, kept
-            self._check_nothing_kept()
+            if self._holders:
+                worker = self._holder_of(group.restored)
+            else:
+                workers = list(self._cluster.threads())
+                others = [one for one in workers if one != group.worker] or workers
+                worker = others[at % len(others)]
             if not self._settings.protocol.reusable_batches:
                 raise StageLost
-            workers = list(self._cluster.threads())
-            others = [worker for worker in workers if worker != group.worker] or workers
-            retry = _Group(group.clients, others[at % len(others)])
+            retry = _Group(group.clients, worker, group.restored)
             groups[at] = self._start(inputs, session, retry)
         raise _too_many_losses(groups[at])
 
-    def _check_nothing_kept(self) -> None:
-        if self._holders:
+    def _holder_of(self, kept: Future | None) -> str:
+        """Follow the data: Dask moves it off a worker before it retires that worker."""
+        if kept is None or (worker := self._cluster.holder_of(kept)) is None:
             raise RoundAborted(
                 "A worker died with values that its clients kept from the last stage. "
                 "Making them again after that release could give different ones."
             )
+        return worker
 
     def _submit(
         self,
@@ -179,7 +188,7 @@ class DaskWorkers:
             (program.key, program.optimize),
             plan,
             cluster.put(packed, worker),
-            group.kept,
+            group.restored,
         )
 
 
