@@ -135,3 +135,8 @@ def test_tffs_training_loop_runs_after_asyncio_run():
             process, lambda number: number, 3, metrics_managers=[released]
         )
     assert (state, released.values()[3]["b"]) == (6, 3)
+
+
+def test_tff_infers_the_narrowest_dtype_that_holds_a_constant():
+    constants = tff.federated_computation(lambda: (2**31 - 1, 2**31, -(2**31) - 1))
+    assert str(constants.type_signature.result) == "<int32,int64,int64>"

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import wrapt
 
 from tff_secagg.bridge import extras, keras_versions
@@ -42,6 +43,7 @@ def adapt_tff() -> None:
     ):
         guard = keras_versions.refusing_keras_3_weights
         _wrap(f"learning.models.{module}", function, guard)
+    _wrap("core.impl.types.dtype_utils", "can_cast", _can_cast)
     _wrap("simulation.training_loop", "run_training_process", _with_an_event_loop)
     _wrap(
         "program.tensorboard_release_manager",
@@ -84,6 +86,18 @@ def _allow_deep_protos() -> None:
     except ImportError:  # Only protobuf's C back end has the switch.
         return
     backend.SetAllowOversizeProtos(True)
+
+
+def _can_cast(
+    replaced: object, instance: None, args: tuple[object, type], kwargs: object
+) -> bool:
+    """Tell whether a number fits a dtype. With NumPy 2, TFF's way needs Python 3.11."""
+    try:
+        with np.errstate(over="raise"):
+            np.asarray(*args)
+    except (OverflowError, FloatingPointError):
+        return False
+    return True
 
 
 def _with_an_event_loop(
