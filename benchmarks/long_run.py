@@ -24,7 +24,7 @@ def main() -> None:
     process = tff.learning.algorithms.build_weighted_fed_avg(
         model,
         tff.learning.optimizers.build_sgdm(0.01),
-        model_aggregator=sa.secure_mean(),
+        model_aggregator=sa.robust_mean(),
         metrics_aggregator=sa.secure_metrics(),
     )
     rng = np.random.default_rng(0)

@@ -34,7 +34,7 @@ def main() -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     ours, theirs = [], []
     with (
-        sa.simulate(),
+        sa.simulate(strict=False),
         subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as peer,
     ):
         process, state = fed_avg()

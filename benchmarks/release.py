@@ -2,7 +2,8 @@
 
     python -m benchmarks.release [COMMIT]
 
-The two take turns, each in a new process. By default the peer is the first release.
+The two take turns, each in a new process. By default the peer is the last commit.
+It must be one that runs in this environment, so of version 0.2 or later.
 """
 
 from __future__ import annotations
@@ -14,14 +15,14 @@ import tempfile
 
 from benchmarks.measure import ROOT, measure, save
 
-FIRST_RELEASE, TURNS = "122cd45", 3
+TURNS = 3
 TITLES = {
     "demo": "A round of `make demo`",
-    "build": "Building `secure_mean` for 100 tensors, and its first round",
+    "build": "Building `robust_mean` for 100 tensors, and its first round",
 }
 
 
-def main(commit: str = FIRST_RELEASE) -> None:
+def main(commit: str = "HEAD") -> None:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         archive = ["git", "archive", commit, "tff_secagg"]

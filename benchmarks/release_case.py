@@ -34,11 +34,11 @@ def build() -> float:
 
     import tff_secagg as sa
 
-    secure_mean, simulate = sa.secure_mean, sa.simulate  # Importing is not timed.
+    robust_mean, simulate = sa.robust_mean, sa.simulate  # Importing is not timed.
     layers = [np.full(shape, 1e-3, np.float32) for shape in [(32, 32), (32,)] * 50]
     value_type = tff.to_type([(np.float32, layer.shape) for layer in layers])
     start = time.perf_counter()
-    process = secure_mean().create(value_type, tff.TensorType(np.float32))
+    process = robust_mean().create(value_type, tff.TensorType(np.float32))
     with simulate():
         mean = process.next(process.initialize(), [layers] * 10, [1.0] * 10).result
     seconds = time.perf_counter() - start

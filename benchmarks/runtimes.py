@@ -30,7 +30,7 @@ CASES = (
         "stock",
         {
             "stock": "Stock `secure_aggregator()`, 50 × 1M",
-            "ours": "Our `secure_mean()`, 50 × 1M",
+            "ours": "Our `robust_mean()`, 50 × 1M",
         },
     ),
     (1000, 1000, "stock", {"stock": "Stock `secure_aggregator()`, 1,000 × 1,000"}),

@@ -24,7 +24,7 @@ Round = Callable[[int], Callable[[], Any]]
 
 
 def aggregation(name: str, size: int) -> Any:
-    factory = sa.secure_mean() if name == "ours" else tff.learning.secure_aggregator()
+    factory = sa.robust_mean() if name == "ours" else tff.learning.secure_aggregator()
     vector = tff.TensorType(np.float32, [size])
     return factory.create(vector, tff.TensorType(np.float32))
 
@@ -104,7 +104,7 @@ def two_dask_workers(protocol: Any) -> Iterator[Any]:
 
 RUNTIMES = {
     "tff": stock_runtime,
-    "additive": sa.simulate,
+    "additive": lambda: sa.simulate(strict=False),  # Stock FedAvg's metrics are plain.
     "plaintext": lambda: sa.simulate(sa.Plaintext()),
     "dask": lambda: two_dask_workers(sa.Additive()),
     "pairwise": lambda: two_dask_workers(sa.Pairwise()),

@@ -7,6 +7,7 @@ from .aggregators.factories import (
     clip_and_zero_factory as clip_and_zero_factory,
 )
 from .aggregators.factories import clipping_factory as clipping_factory
+from .aggregators.factories import robust_mean as robust_mean
 from .aggregators.factories import secure_mean as secure_mean
 from .aggregators.factories import zeroing_factory as zeroing_factory
 from .aggregators.norms.quantile import Quantile as Quantile

@@ -100,7 +100,7 @@ class ExecutionError(SecAggError):
 
 
 class LeakError(SecAggError):
-    """``strict=True`` refused a computation that bypasses its secure sums.
+    """A computation was refused, since it bypasses its secure sums.
 
     Example:
         >>> import numpy as np
@@ -110,7 +110,7 @@ class LeakError(SecAggError):
         ... def in_the_clear(values):
         ...     return tff.federated_sum(values)
         >>> try:
-        ...     with sa.simulate(strict=True):
+        ...     with sa.simulate():
         ...         in_the_clear([1, 2, 3])
         ... except sa.LeakError:
         ...     print("refused")

@@ -23,7 +23,7 @@ class Driver:
         if self.weighted:
             types.append(tff.TensorType(weight_dtype))
         self.process = factory.create(*types)
-        self.run = sa.simulate(**{"min_clients": 0, **settings})
+        self.run = sa.simulate(**{"min_clients": 0, "strict": False, **settings})
         self.reset()
 
     def reset(self):
@@ -48,11 +48,11 @@ def driver():
 
 @pytest.fixture(scope="session")
 def shared_mean():
-    """A fresh run of secure_mean on float32 vectors, built once for its settings."""
+    """A fresh run of robust_mean on float32 vectors, built once for its settings."""
 
     @functools.cache
     def build(length, **settings):
-        return Driver(sa.secure_mean(**settings), np.zeros(length, np.float32))
+        return Driver(sa.robust_mean(**settings), np.zeros(length, np.float32))
 
     return lambda length, **settings: build(length, **settings).reset()
 

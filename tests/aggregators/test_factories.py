@@ -49,7 +49,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
 @pytest.mark.parametrize("weighted", [True, False])
 def test_secure_mean_agrees_with_tffs_robust_aggregator(driver, rng, weighted):
     example = [np.zeros(5, F), F(0)]
-    ours = driver(sa.secure_mean(weighted=weighted), example)
+    ours = driver(sa.robust_mean(weighted=weighted), example)
     theirs = driver(tff.learning.robust_aggregator(weighted=weighted), example)
     for _ in range(25):
         values = [[rng.normal(size=5).astype(F), F(rng.normal())] for _ in range(6)]
@@ -95,7 +95,7 @@ def test_clip_and_zero_follow_one_estimate(driver):
 @pytest.mark.parametrize(
     "factory",
     [
-        sa.mean_factory,
+        lambda: sa.mean_factory(sa.fixed_point_sum(1)),
         sa.clipping_factory,
         sa.zeroing_factory,
         sa.clip_and_zero_factory,
@@ -169,7 +169,7 @@ def test_names_that_clash_are_nested(driver):
 
 def test_tffs_estimator_is_shielded_from_nan(driver):
     estimate = stock.PrivateQuantileEstimationProcess.no_noise(1.0, 0.5, 1.0)
-    run = driver(sa.secure_mean(clip=estimate), F(0))
+    run = driver(sa.robust_mean(clip=estimate), F(0))
     run([np.nan, 2, 2, 2])
     assert run([0])[1]["clipping_norm"] == pytest.approx(math.exp(0.25))
 
@@ -222,7 +222,7 @@ def test_federated_secure_mean_stands_in_for_federated_mean(rng):
 
     secure = means(lambda *args: sa.federated_secure_mean(*args, bound=20))
     inputs = list(rng.normal(size=9).astype(F)), list(range(9))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert secure(*inputs) == pytest.approx(
             means(tff.federated_mean)(*inputs), 1e-5
         )
@@ -238,6 +238,7 @@ def test_federated_secure_mean_measures_and_converts_to_map_reduce():
     form = tff.backends.mapreduce.get_map_reduce_form_for_computation(next_fn)
     converted = tff.backends.mapreduce.get_computation_for_map_reduce_form(form)
     with sa.simulate():
-        _, (mean, measured) = converted((), [2, 6, -1])
-    assert mean == 3.5
-    assert (measured["upper_clipped_count"], measured["invalid_weight_count"]) == (1, 1)
+        _, (mean, measured) = converted((), [1, 3, 4])
+        with pytest.raises(sa.InputError, match="bound"):
+            converted((), [1, 3, 6])
+    assert (mean, measured["total_weight"]) == (26 / 8, 8)

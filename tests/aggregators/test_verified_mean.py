@@ -21,7 +21,7 @@ CHECKING = [sa.Verified(), sa.Plaintext(verify=True)]
 TRUSTING = [sa.Additive(), sa.Threshold(), sa.Pairwise(), sa.Plaintext()]
 FACTORIES = {
     "verified": lambda: sa.verified_mean(clip=CLIP, max_weight=MAX_WEIGHT),
-    "secure": lambda: sa.secure_mean(zero=None, clip=CLIP, max_weight=MAX_WEIGHT),
+    "secure": lambda: sa.robust_mean(zero=None, clip=CLIP, max_weight=MAX_WEIGHT),
 }
 
 
@@ -178,7 +178,7 @@ def test_what_cannot_be_proven_is_refused_before_a_client_runs():
 
     vector = tff.TensorType(np.float32, [5000])
     one = sa.verified_mean(clip=1.0, weighted=False).create(vector)
-    trusting = sa.secure_mean(weighted=False).create(vector)
+    trusting = sa.robust_mean(weighted=False).create(vector)
 
     @tff.federated_computation(tff.FederatedType(vector, tff.CLIENTS))
     def twice(values):
@@ -269,7 +269,7 @@ def created(factory):
 
 
 def test_a_metrics_bound_binds(forging):
-    forging([0], lambda segment, _: segment.largest)
+    forging([0], lambda segment, flag: segment.largest if segment.largest > 1 else flag)
     metrics = sa.secure_metrics(1.0)({"loss": lambda x: x})
     run = tff.federated_computation(
         lambda x: metrics(x), tff.FederatedType({"loss": np.float32}, tff.CLIENTS)

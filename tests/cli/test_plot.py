@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -48,6 +49,12 @@ def test_metrics_saved_again_by_a_spreadsheet(tmp_path):
 def test_labels_are_not_read_as_formulas(runs):
     figure = sa.plot_runs({r"$\bad$": sa.load_history(runs[0])})
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_control_character_in_a_label_leaves_a_valid_svg(runs, tmp_path):
+    sa.plot_runs({"a\x1bb": runs[0]}).savefig(tmp_path / "plot.svg")
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+    assert r"a\x1bb" in (tmp_path / "plot.svg").read_text()
 
 
 def test_the_command_needs_no_tensorflow(runs, tmp_path):

@@ -41,7 +41,7 @@ def test_three_sites_two_servers_and_a_receiver_share_only_files(
         save(model, site / f"model.{kind}")
         place = ["--run", "trial", "--client", str(client), "--clients", "3"]
         said = shares(site, "split", "--out", "out", *place, *options, f"model.{kind}")
-        assert "101 values in a model; 0 clamped" in said
+        assert "101 values in a model." in said
         for server in "AB":
             (share,) = site.glob(f"out/{server}_*")
             shutil.move(share, tmp_path / server)
@@ -70,6 +70,7 @@ def test_the_order_is_a_list_or_a_file(tmp_path, monkeypatch, capsys, order):
     (tmp_path / "order.txt").write_text("b\r\na\r\n", "utf-8-sig")
     np.savez("m.npz", a=[1.0], b=[20.0])
     options = ["--out", ".", "--text", "--global", "m.npz", "--order", order]
+    options += ["--clamp", "8"]
     assert cli.main(["shares", "split", *options, "m.npz"]) == 0
     assert np.loadtxt("global.txt").tolist() == [8192, 1024]
     assert "2 clamped to ±8" in capsys.readouterr().out

@@ -37,7 +37,7 @@ def resume(tmp_path, monkeypatch):
         out = shutil.copytree(FIXTURES / name, tmp_path / name)
         flags = ["--data", FIXTURES / "sites.csv", "--out", out, "--rounds", 5]
         assert main(["train", "--resume", *map(str, flags)]) == 0
-        assert json.loads((out / "run.json").read_text())["version"] == 2
+        assert json.loads((out / "run.json").read_text())["version"] == 3
         history = sa.load_history(out)
         pd.testing.assert_frame_equal(history[:2], sa.load_history(FIXTURES / name))
         return history, cohorts

@@ -1,8 +1,10 @@
 import json
+import logging
 import shutil
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -243,3 +245,22 @@ def test_bad_numbers_are_refused_at_once(capsys, flags):
     with pytest.raises(SystemExit):
         train(*flags.split())
     assert f"argument {flags.split()[0]}: expected" in capsys.readouterr().err
+
+
+def test_the_command_leaves_warnings_and_logs_as_they_were(tmp_path, capsys):
+    before = list(warnings.filters), logging.getLogger("tensorflow").level
+    assert train("--rounds", 1, "--out", tmp_path) == 0
+    assert (warnings.filters, logging.getLogger("tensorflow").level) == before
+    assert "robust_mean, with zeroing by an adaptive norm" in capsys.readouterr().out
+
+
+def test_a_second_data_file_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        train("--data", "a.csv", "--data", "b.csv")
+    assert "--data: it was given twice" in capsys.readouterr().err
+
+
+def test_a_model_that_gives_nan_gets_no_accuracy(tmp_path, capsys):
+    assert train("--plain", "--faults", "nan", "--rounds", 1, "--out", tmp_path) == 0
+    assert "none, as the model gives NaN" in capsys.readouterr().out
+    assert sa.load_history(tmp_path).test_accuracy.tolist() == [0]

@@ -51,7 +51,6 @@ def test_a_table_is_scaled_and_a_resumed_run_equals_an_unbroken_one(tmp_path):
     train(tmp_path / "two", *flags, "--rounds", 1)
     resumed = train(tmp_path / "two", "--resume", "--rounds", 3)
     assert resumed.test_loss.tolist() == unbroken.test_loss.tolist()
-    assert unbroken.clipped_count.sum() == 0
 
     saved = sa.load_model(tmp_path / "two")
     predicted = np.argmax(saved(table[list("abcd")].to_numpy()), 1)
@@ -61,3 +60,18 @@ def test_a_table_is_scaled_and_a_resumed_run_equals_an_unbroken_one(tmp_path):
 def test_more_owners_than_columns_are_refused(tmp_path, capsys):
     assert cli.main(["train", "--vertical", "9", "--out", str(tmp_path / "run")]) == 1
     assert "8 columns are too few for 9 owners" in capsys.readouterr().err
+
+
+def test_activations_beyond_the_sums_range_are_refused(tmp_path, capsys):
+    x = np.random.default_rng(0).normal(size=(50, 6)) * 1e6
+    np.savez(tmp_path / "large.npz", x=x, y=np.arange(50) % 2)
+    flags = [
+        "--vertical",
+        3,
+        "--data",
+        tmp_path / "large.npz",
+        "--out",
+        tmp_path / "run",
+    ]
+    assert cli.main(["train", *map(str, flags)]) == 1
+    assert "Scale the features" in capsys.readouterr().err

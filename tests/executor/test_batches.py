@@ -79,7 +79,7 @@ DATASETS = st.recursive(
 @settings(max_examples=150, derandomize=True, deadline=None)
 def test_any_dataset_and_the_list_of_its_batches_give_tf_datas_answer(data):
     batches = list(data.as_numpy_iterator())
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert each_spelled([data, batches]) == [spelled_by_numpy(batches)] * 2
 
 
@@ -92,7 +92,7 @@ def packed(monkeypatch):
 
 
 def test_new_sizes_take_the_fast_path_and_compile_nothing(packed):
-    with sa.simulate():
+    with sa.simulate(strict=False):
         each_spelled([batched(5, 2, 2, False)])
         functions = set(context.context().list_function_names())
         each_spelled([batched(rows, 3, rows // 2, False).repeat(2) for rows in (8, 21)])
@@ -103,9 +103,9 @@ def test_new_sizes_take_the_fast_path_and_compile_nothing(packed):
 def test_the_oracle_and_other_dataset_ops_get_a_real_dataset(packed):
     data = batched(5, 2, 2, False)
     batches = list(data.as_numpy_iterator())
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert at_each(spelled_but_the_first)([data]) == [spelled_by_numpy(batches[1:])]
-    with sa.simulate(optimize=False):
+    with sa.simulate(optimize=False, strict=False):
         assert each_spelled([data]) == [spelled_by_numpy(batches)]
     assert packed == []
 
@@ -116,7 +116,7 @@ def test_one_of_two_datasets_may_be_slices():
         *[tff.FederatedType(DATA, tff.CLIENTS)] * 2,
     )
     sliced, other = batched(5, 2, 2, False), batched(4, 1, 3, False).skip(1)
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert both([sliced], [other]) == tuple(
             [spelled_by_numpy(data.as_numpy_iterator())] for data in (sliced, other)
         )

@@ -54,7 +54,7 @@ def ranked_up(data):
 def test_a_reduction_may_change_its_states_shape(measure, expected, optimize):
     run = at_each_client(measure, NUMBERS)
     assert obstacles(run) == [None]
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         assert run([[1, 2, 3]]) == [expected]
 
 
@@ -75,7 +75,7 @@ def test_a_table_may_be_filled_from_a_tensor_that_a_loop_grew(optimize):
         pairs = tf.lookup.KeyValueTensorInitializer(tf.range(tf.size(values)), values)
         return tf.lookup.StaticHashTable(pairs, -1).size()
 
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         assert at_each_client(size, NUMBERS)([[4, 5]]) == [3]
 
 
@@ -119,7 +119,7 @@ def test_a_read_waits_for_its_resources_initialiser(function, optimize):
     run = at_each_client(function, VECTOR)
     assert obstacles(run) == [None]
     clients = 200 if optimize else 12
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         assert run([[1, 1, 1]] * clients) == [6] * clients
 
 
@@ -174,7 +174,7 @@ def old_conditional(x):
 def test_a_graph_that_fails_a_condition_takes_the_plain_path(function, reason):
     run = at_each_client(function, np.int32)
     assert reason in obstacles(run)[0]
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert run([7, 2, 5]) == [8, 3, 6]
 
 
@@ -186,7 +186,7 @@ def test_a_variable_that_nothing_initialises_is_an_error(optimize):
             tf.raw_ops.ReadVariableOp(resource=handle, dtype="int32")
         )
 
-    with sa.simulate(optimize=optimize), pytest.raises(sa.ExecutionError):
+    with sa.simulate(optimize=optimize, strict=False), pytest.raises(sa.ExecutionError):
         at_each_client(read, np.int32)([1])
 
 
@@ -222,7 +222,7 @@ def test_a_seeded_draw_runs_under_xla(nested, optimize):
     run = at_each_client(
         lambda x: x + tf.function(inner, jit_compile=True)(), np.float32
     )
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         assert np.floor(run([1.0, 5.0])).tolist() == [1, 5]
 
 
@@ -236,7 +236,7 @@ def test_both_paths_make_the_same_seeded_draws():
 
     run, seen = at_each_client(draws, np.float32), []
     for optimize in (True, False):
-        with sa.simulate(optimize=optimize):
+        with sa.simulate(optimize=optimize, strict=False):
             seen.append(tf.nest.flatten([run([0.0] * 3), run([0.0] * 3)]))
     assert seen[0] == seen[1]
     assert len(set(seen[0])) == 18
@@ -253,7 +253,7 @@ def test_every_reader_of_a_seeded_shuffle_gets_its_first_order(optimize):
         at_server = [tff.federated_map(digits, data) for _ in range(2)]
         return at_server, tff.federated_map(digits, tff.federated_broadcast(data))
 
-    with sa.simulate(default_num_clients=3, optimize=optimize):
+    with sa.simulate(default_num_clients=3, optimize=optimize, strict=False):
         first = digits(shuffled())
         assert run() == ([first] * 2, [first] * 3)
 
@@ -271,7 +271,7 @@ def test_a_recurrent_layer_has_the_same_gradient_on_both_paths():
 
     run, seen = at_each_client(gradient, tff.TensorType(np.float32, [3])), []
     for optimize in (True, False):
-        with sa.simulate(optimize=optimize):
+        with sa.simulate(optimize=optimize, strict=False):
             seen.append(run([[1, 2, 3]]))
     assert np.all(np.asarray(seen[0]) > 0)
     np.testing.assert_allclose(*seen, rtol=1e-6)
@@ -311,7 +311,7 @@ def in_a_loop(function):
     ids=["NaN times 0", "empty mean times 0", "squares", "roots", "sum in order"],
 )
 def test_arithmetic_is_as_written(function, given, expected, place, optimize):
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         found = at_each_client(place(function), np.float32)([given])
     np.testing.assert_equal(found, [expected])
 
@@ -323,7 +323,7 @@ def test_a_zero_from_another_graph_is_multiplied_too(optimize):
         zero = tff.federated_eval(local(lambda: 0.0), tff.CLIENTS)
         return tff.federated_map(local(lambda a, b: a * b), (x, zero))
 
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         assert np.isnan(run([np.inf])).all()
 
 
@@ -358,5 +358,5 @@ def with_a_write_that_nothing_needs(x):
 )
 def test_reads_and_writes_keep_their_order_however_often_they_run(function, optimize):
     clients = 300 if optimize else 10
-    with sa.simulate(optimize=optimize):
+    with sa.simulate(optimize=optimize, strict=False):
         assert at_each_client(function, np.int32)([7] * clients) == [107] * clients

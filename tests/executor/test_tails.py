@@ -26,10 +26,10 @@ def outcomes(monkeypatch):
     "factory",
     [
         tff.learning.secure_aggregator,
-        sa.secure_mean,
+        sa.robust_mean,
         lambda: sa.verified_mean(clip=1.0, max_weight=9),
     ],
-    ids=["stock", "secure_mean", "verified_mean"],
+    ids=["stock", "robust_mean", "verified_mean"],
 )
 def test_means_are_the_oracles_bit_for_bit(factory, outcomes):
     process = factory().create(VECTOR, tff.TensorType(np.float32))

@@ -140,14 +140,14 @@ def test_another_network_or_attack_is_refused_on_resuming(tmp_path):
 
 def test_another_aggregator_is_refused_inside_a_stock_process(tmp_path):
     def resume(out=tmp_path, **settings):
-        ours = sa.secure_mean(zero=None, weighted=False, **settings)
+        ours = sa.robust_mean(zero=None, weighted=False, **settings)
         stock = tff.aggregators.concat_factory(ours)
         process = stock.create(tff.TensorType(np.float32))
         run(sa.simulate(), 1, process, [0.5] * 3, out=out, resume=True)
 
     resume(clip=1)
     resume(clip=1.0)
-    with pytest.raises(sa.InputError, match=r"secure_mean.*clip=1\b.*clip=1\.5"):
+    with pytest.raises(sa.InputError, match=r"robust_mean.*clip=1\b.*clip=1\.5"):
         resume(clip=1.5)
     manifest = json.loads((tmp_path / "run.json").read_text())
     del manifest["settings"]["run/aggregators"]  # As in version 1.
@@ -206,6 +206,7 @@ def test_any_name_of_a_metric_reloads_and_stays_text(tmp_path):
         "Epsilon",
         '"q"',
         "a;b;" * 20,
+        "a;=1+1;",
         "c\rd",
         "late",
     ]
@@ -216,6 +217,7 @@ def test_any_name_of_a_metric_reloads_and_stays_text(tmp_path):
     pd.testing.assert_frame_equal(sa.load_history(tmp_path), history)
     headers = pd.read_csv(tmp_path / "metrics.csv").columns
     assert not any(header.lstrip().startswith(("=", "@")) for header in headers)
+    assert ";" not in (tmp_path / "metrics.csv").read_text()
     timed = run(sa.simulate(network=sa.Network()), 1, process).history
     assert (timed.late[0], timed["metrics/late"][0]) == (0, metrics["late"])
 

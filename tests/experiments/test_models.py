@@ -8,7 +8,6 @@ import pytest
 import tf_keras as keras
 
 import tff_secagg as sa
-from tff_secagg.experiments.store.folder import RunFolder
 
 # Embedding, recurrent, attention, normalising and nested layers, and a `Gain`.
 OLD = Path(__file__).parent / "fixtures" / "many-layers"
@@ -27,7 +26,7 @@ class Gain(keras.layers.Layer):
 def test_an_old_model_of_many_layers_gives_its_outputs_and_saves_again(tmp_path):
     model = sa.load_model(OLD, custom_objects={"Gain": Gain})
     np.testing.assert_allclose(model(X), AS_IT_GAVE, rtol=1e-5)
-    RunFolder(tmp_path).save_model(model)
+    model.save(str(tmp_path / "model.keras"))
     again = sa.load_model(tmp_path / "model.keras", custom_objects={"Gain": Gain})
     np.testing.assert_allclose(again(X), AS_IT_GAVE, rtol=1e-5)
 
@@ -46,7 +45,7 @@ def test_code_in_a_file_is_never_run(tmp_path):
         doubled = keras.layers.Lambda(lambda x: 2 * x)
         return keras.Sequential([keras.Input([4]), keras.layers.Dense(1), doubled])
 
-    RunFolder(tmp_path).save_model(saved := build())
+    (saved := build()).save(str(tmp_path / "model.keras"))
     with pytest.raises(sa.InputError, match="keras_model_fn"):
         sa.load_model(tmp_path)
     assert (sa.load_model(tmp_path, keras_model_fn=build)(X) == saved(X)).numpy().all()

@@ -178,15 +178,15 @@ def test_an_estimate_exposes_a_quarter_of_the_noise():
     assert 0.55 * claimed < honest < 1.5 * claimed
     assert boastful > 4 * claimed
     with pytest.raises(sa.InputError, match="unweighted"):
-        sa.estimate_epsilon(sa.secure_mean(), delta=DELTA)
+        sa.estimate_epsilon(sa.robust_mean(), delta=DELTA)
 
 
 def test_a_minimum_met_only_by_zeroed_clients_is_warned_of_once():
-    process = sa.secure_mean(weighted=False).create(F)
+    process = sa.robust_mean(weighted=False).create(F)
     with sa.simulate(min_clients=5), pytest.warns(sa.LeakWarning) as caught:
-        run(process, 2, [np.nan] * 4 + [0.5])
+        run(process, 2, [np.nan] * 3 + [0.5] * 2)
     (warning,) = (one for one in caught if one.category is sa.LeakWarning)
-    assert "only 1 clients" in str(warning.message)
+    assert "only 2 clients" in str(warning.message)
 
 
 @pytest.mark.parametrize("listed", [None, sa.private_mean(2.0, 5, clip=1.0)])

@@ -157,7 +157,7 @@ def test_an_aborted_round_is_charged_only_if_it_released_something():
 def test_a_full_disk_at_any_write_resumes_to_the_same_run(
     run, tmp_path, monkeypatch, checkpoint_every
 ):
-    expected, replace = run(), os.replace
+    expected, replace = run(), Path.replace
     for failing in itertools.count():
         out, writes = tmp_path / str(failing), itertools.count()
 
@@ -167,7 +167,7 @@ def test_a_full_disk_at_any_write_resumes_to_the_same_run(
             replace(source, target)
 
         with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", replace_or_fail)
+            patch.setattr(Path, "replace", replace_or_fail)
             try:
                 run(out=out, checkpoint_every=checkpoint_every)
                 break
@@ -183,7 +183,7 @@ def test_what_a_kill_leaves_is_cleared_on_resuming(run, tmp_path):
     run(2, out=tmp_path)
     with (tmp_path / "metrics.csv").open("a") as file:
         file.write("3,12")
-    (tmp_path / "checkpoints" / ".partial-0-round-000003.npz").write_bytes(b"PK")
+    (tmp_path / "checkpoints" / ".partial-0a1b2c3d-round-000003.npz").write_bytes(b"PK")
     run(out=tmp_path, resume=True)
     assert_same(sa.load_history(tmp_path), run().history)
     assert sorted(os.listdir(tmp_path / "checkpoints")) == [
@@ -257,6 +257,7 @@ def test_a_result_plots_like_its_folder_and_no_budget_is_kept_unasked(run, tmp_p
 
 def test_a_lock_left_on_another_machine_says_how_to_free_it(run, tmp_path, monkeypatch):
     # As on a file system without flock, where a lock is a file that a kill leaves.
+    run(1, out=tmp_path)
     monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)
     (lock := tmp_path / "lock").write_text("4242\nanother-machine\n")
     with pytest.raises(sa.InputError, match=f"delete {re.escape(str(lock))}"):
@@ -299,7 +300,7 @@ def test_damage_to_a_checkpoint_is_named_or_harmless(run, tmp_path):
     [
         (lambda out: (out / "run.json").write_text("{"), "run.json is damaged"),
         (lambda out: (out / "run.json").unlink(), "run.json is missing"),
-        (lambda out: (out / "run.json").write_text('{"version": 3}'), "newer"),
+        (lambda out: (out / "run.json").write_text('{"version": 4}'), "newer"),
         (lambda out: shutil.rmtree(out / "checkpoints"), "lost its checkpoints"),
     ],
 )
@@ -372,12 +373,19 @@ def test_a_stock_process_on_client_data_resumes_and_saves_its_model(tmp_path):
         model_aggregator=tff.learning.robust_aggregator(),
     )
     options = {"cohort_size": 3, "keras_model_fn": keras_model, "progress": False}
-    unbroken = sa.run_experiment(process, clients, 4, **options)
-    for rounds in 2, 4:
-        sa.run_experiment(
-            process, clients, rounds, out=tmp_path, resume=True, **options
-        )
+    with pytest.raises(sa.LeakError, match=r"(?s)robust_mean.*strict=False"):
+        sa.run_experiment(process, clients, 4, **options)
+    with sa.simulate(sa.Pairwise(), strict=False):
+        unbroken = sa.run_experiment(process, clients, 4, **options)
+        for rounds in 2, 4:
+            sa.run_experiment(
+                process, clients, rounds, out=tmp_path, resume=True, **options
+            )
     history = sa.load_history(tmp_path)
+    leaks = [str(leak) for leak in sa.audit(process.next).leaks]
+    recorded = json.loads((tmp_path / "run.json").read_text())["in_the_clear"]
+    assert set(recorded) == set(leaks)
+    assert history.in_the_clear.tolist() == [len(leaks)] * 4
     assert_same(history, unbroken.history)
     assert {"clipping_norm", "zeroing_norm"} <= set(history)
     assert history.train_loss.is_monotonic_decreasing

@@ -1,3 +1,4 @@
+import functools
 import shutil
 import types
 from pathlib import Path
@@ -9,7 +10,7 @@ from distributed import Client, LocalCluster
 import tff_secagg as sa
 from tff_secagg.cli import main
 
-STORED = Path(__file__).parent / "fixtures/sweep-v1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def count(out, seed, step=1, stop=None, log=None, **ignored):
@@ -80,7 +81,7 @@ def test_a_run_that_ignores_its_folder_or_seed_fails(tmp_path):
 
 def test_a_label_cannot_change_its_value(tmp_path):
     sa.sweep(count, {"step": {"big": 10}}, seeds=1, out=tmp_path)
-    with pytest.raises(sa.InputError, match=r"finished with.*10.*20"):
+    with pytest.raises(sa.InputError, match=r"began with.*10.*20"):
         sa.sweep(count, {"step": {"big": 20}}, seeds=1, out=tmp_path)
 
 
@@ -101,11 +102,23 @@ def test_a_list_of_grids_leaves_combinations_out(tmp_path):
     assert set(table.kind + table.step.astype(str)) == {"a1", "a2", "b1"}
 
 
-def test_a_stored_sweep_opens_and_is_not_run_again(tmp_path):
-    out = shutil.copytree(STORED, tmp_path / "sweep")
+@pytest.mark.parametrize("stored", [FIXTURES / "sweep-v1", FIXTURES / "sweep-v2"])
+def test_a_stored_sweep_opens_and_is_not_run_again(tmp_path, stored):
+    out = shutil.copytree(stored, tmp_path / "sweep")
     table = sa.sweep(pytest.fail, {"step": [2]}, seeds=1, out=out)
     assert list(table.total) == list(count(None, 0, 2).history.total)
-    pd.testing.assert_frame_equal(sa.load_history(STORED), table)
+    pd.testing.assert_frame_equal(sa.load_history(stored), table)
+
+
+def test_a_stored_run_of_version_3_resumes(tmp_path):
+    out = shutil.copytree(FIXTURES / "sweep-v2", tmp_path / "sweep")
+    (marker,) = out.rglob("sweep-finished.json")
+    marker.unlink()
+    sorted(out.rglob("round-*.npz"))[-1].unlink()
+    log = []
+    table = sa.sweep(functools.partial(count, log=log), {"step": [2]}, seeds=1, out=out)
+    assert log == [(2, 0)]
+    assert list(table.total) == list(count(None, 0, 2).history.total)
 
 
 def test_a_cluster_gives_the_same_table(tmp_path):

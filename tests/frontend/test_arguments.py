@@ -61,7 +61,7 @@ RESHUFFLING = {
 
 @pytest.mark.parametrize("name", RESHUFFLING)
 def test_a_seeded_dataset_gives_every_client_and_call_its_first_order(name):
-    with sa.simulate():
+    with sa.simulate(strict=False):
         data = RESHUFFLING[name]()
         first = int("".join(map(str, data.as_numpy_iterator())))
         assert digits_of_each([data] * 2) == digits_of_each([data] * 2) == [first] * 2
@@ -75,7 +75,7 @@ def test_seeded_ops_in_a_returned_dataset_stay_with_their_client():
         )
 
     make = federated(lambda x: tff.federated_map(noise, x), at_clients(np.int64))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         data = make([9, 9])
         first, second = digits_of_each(data)
         assert first != second
@@ -98,7 +98,7 @@ def test_selected_named_tuples_keep_their_fields_apart():
         points = tff.federated_select(keys, last, rows, pick)
         return points, tff.federated_map(last_y, points)
 
-    with sa.simulate():
+    with sa.simulate(strict=False):
         (points,), ys = run([5, 7], [[1]])
     assert list(points.as_numpy_iterator()) == [Point(y=7, x=-7)]
     assert ys == [7]
@@ -115,14 +115,14 @@ def test_selected_named_tuples_keep_their_fields_apart():
 )
 def test_clients_are_taken_by_position(words):
     identity = federated(lambda x: x, at_clients(tff.TensorType(np.str_, [1])))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert [own.tolist() for own in identity(words)] == [[b"a"], [b"b"]]
 
 
 def test_a_lazy_sequence_may_run_clients_of_its_own():
     peak = federated(tff.federated_max, at_clients(np.int64))
     least = federated(tff.federated_min, at_clients(np.int64))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert least(Lazy(3, lambda client: peak([client + 4, 1, 2]))) == 4
 
 
@@ -136,12 +136,12 @@ def test_a_lazy_sequence_may_reuse_its_buffer():
         return buffer
 
     identity = federated(lambda x: x, at_clients(tff.TensorType(np.int64, [32])))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert [own[0] for own in identity(Lazy(20, fill))] == list(range(20))
 
 
 def test_threads_may_share_a_simulation():
-    run, inside = sa.simulate(), threading.Barrier(4, timeout=60)
+    run, inside = sa.simulate(strict=False), threading.Barrier(4, timeout=60)
 
     def work(value):
         with run:
@@ -159,7 +159,7 @@ def test_an_interrupt_leaves_the_context_usable():
             raise KeyboardInterrupt
         return client
 
-    with sa.simulate() as run:
+    with sa.simulate(strict=False) as run:
         with pytest.raises(KeyboardInterrupt):
             total(Lazy(100, interrupt))
         assert total([1, 2]) == 3
@@ -167,7 +167,7 @@ def test_an_interrupt_leaves_the_context_usable():
 
 
 def test_a_leak_warning_made_an_error_stops_every_call():
-    with sa.simulate(), warnings.catch_warnings():
+    with sa.simulate(strict=False), warnings.catch_warnings():
         warnings.simplefilter("error", sa.LeakWarning)
         for _ in range(2):
             with pytest.raises(sa.LeakWarning):
@@ -185,17 +185,20 @@ def test_a_lazy_sequences_own_calls_run_in_the_enclosing_simulation():
     identity = federated(lambda x: x, at_clients(np.int64))
 
     def draws():
-        with sa.simulate():
+        with sa.simulate(strict=False):
             return [d for _ in range(2) for d in identity(Lazy(5, lambda _: draw()))]
 
     assert len(set(draws())) == 10
     assert draws() == draws()
     of_two = Lazy(3, lambda client: secure([client, 1]))
-    with sa.simulate(sa.Additive(3), min_clients=2) as run:
+    with sa.simulate(sa.Additive(3), min_clients=2, strict=False) as run:
         assert secure(of_two) == 6
     assert [len(report.contributors) for report in run.rounds] == [2, 2, 2, 3]
     assert {report.protocol for report in run.rounds} == {sa.Additive(3)}
-    with sa.simulate(), pytest.raises(sa.RoundAborted, match="min_clients is 3"):
+    with (
+        sa.simulate(strict=False),
+        pytest.raises(sa.RoundAborted, match="min_clients is 3"),
+    ):
         secure(of_two)
     with sa.simulate(strict=True), pytest.raises(sa.LeakError):
         secure(Lazy(3, lambda client: total([client])))

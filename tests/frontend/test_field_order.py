@@ -67,7 +67,7 @@ def test_between_any_two_containers(maker, reader):
         mapped = tff.sequence_map(same, data)
         return read(data), read(mapped), tff.sequence_reduce(data, 0, step), mapped
 
-    with sa.simulate():
+    with sa.simulate(strict=False):
         *differences, mapped = run(9)
         assert differences == [7, 7, 7]
         assert [field(p, "y") for p in mapped.as_numpy_iterator()] == [9]
@@ -78,7 +78,7 @@ def test_between_any_two_containers(maker, reader):
 
 def test_a_serialised_computation_keeps_the_order():
     proto = tff.framework.serialize_computation(selecting(Point, Point))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert tff.framework.deserialize_computation(proto)([[0]]) == [7]
 
 
@@ -126,7 +126,7 @@ MEMBER = OrderedDict(age=np.float32, visits=np.int32)
 )
 def test_rows_are_matched_by_name(given):
     expected = [{"age": 30.5, "visits": 1}, {"age": 40.5, "visits": 2}]
-    with sa.simulate():
+    with sa.simulate(strict=False):
         at_clients = federated(lambda x: x, tff.FederatedType(MEMBER, tff.CLIENTS))
         assert at_clients(given) == expected
         as_sequence = federated(lambda x: x, tff.SequenceType(MEMBER))
@@ -143,7 +143,7 @@ def test_rows_are_matched_by_name(given):
 )
 def test_other_names_are_refused(given, message):
     run = federated(lambda x: x, tff.FederatedType(MEMBER, tff.CLIENTS))
-    with sa.simulate(), pytest.raises(sa.InputError, match=message):
+    with sa.simulate(strict=False), pytest.raises(sa.InputError, match=message):
         run(given)
 
 

@@ -9,6 +9,7 @@ import pytest
 import tff_secagg as sa
 from tff_secagg.network import Batch, Network, RoundSettings, Session
 from tff_secagg.protocols import Round, Segment, additive, bulk
+from tff_secagg.protocols.binding import Broadcast
 
 CLIENTS = range(3, 83, 2)
 SEGMENTS = [
@@ -33,13 +34,13 @@ def inputs(segments=SEGMENTS, clients=CLIENTS):
 
 
 def one_by_one(batch, values):
-    arrived = [batch.download(c, "broadcast", b"model") is not None for c in CLIENTS]
+    arrived = [batch.broadcast(c, Broadcast(b"model")) is not None for c in CLIENTS]
     rows = enumerate(CLIENTS)
     return arrived, [batch.upload(c, [v[row] for v in values]) for row, c in rows]
 
 
 def at_once(batch, values):
-    arrived = batch.download_many(CLIENTS, "broadcast", b"model")
+    arrived = batch.broadcast_many(CLIENTS, Broadcast(b"model"))
     return arrived, batch.upload_many(CLIENTS, values)
 
 
@@ -117,19 +118,25 @@ def test_a_subclass_keeps_its_own_parties():
     assert len(made) == len(CLIENTS)
 
 
-def test_each_row_is_the_message_that_its_client_would_send(monkeypatch):
+@pytest.mark.parametrize("digest", [b"", bytes(range(32))])
+def test_each_row_is_the_message_that_its_client_would_send(monkeypatch, digest):
     def count_seeds():
         seeds = (hashlib.sha256(bytes(n)).digest() for n in itertools.count())
         monkeypatch.setattr(additive, "new_seed", seeds.__next__)
 
-    round, values = Round(sa.Additive(), SEGMENTS, CLIENTS, 1), inputs()
+    round, values = (
+        Round(sa.Additive(), SEGMENTS, CLIENTS, 1, 0, bool(digest)),
+        inputs(),
+    )
     count_seeds()
-    payloads = round._bulk.upload(CLIENTS, round._bulk.encode(values))
+    payloads = round._bulk.upload(CLIENTS, round._bulk.encode(values), digest)
     assert len({row[32:].tobytes() for row in payloads["server 1"]}) == len(CLIENTS)
     count_seeds()
     for row, client in enumerate(CLIENTS):
         vector = round.layout.encode(client, [v[row] for v in values])
-        messages = round.protocol.client(round, f"client {client}").upload(vector)
+        party = round.protocol.client(round, f"client {client}")
+        party.digest = digest
+        messages = party.upload(vector)
         assert [(m.recipient, m.payload) for m in messages] == [
             (server, matrix[row].tobytes()) for server, matrix in payloads.items()
         ]
@@ -164,4 +171,4 @@ def test_misuse_is_refused():
         with pytest.raises(sa.InputError, match=problem):
             start().upload_many([3, 5], wrong)
     with pytest.raises(sa.SecAggError, match="With hooks"):
-        start(hooks=[sa.log_sizes]).download_many([3], "broadcast", b"")
+        start(hooks=[sa.log_sizes]).broadcast_many([3], Broadcast(b""))

@@ -1,3 +1,4 @@
+import functools
 import statistics
 
 import numpy as np
@@ -49,12 +50,21 @@ def test_only_the_sums_that_are_needed_are_sent(name, sums):
     assert run.rounds[-1].traffic.uploaded[0] // long_number == sums
 
 
-def test_nan_is_missing_and_outliers_are_clamped_and_counted():
-    result = sa.build_statistics(lower=0, upper=10)(
-        [[np.nan, 1.0], [np.inf, -5.0], [3.0]]
-    )
-    assert (result["count"], result["clamped_count"]) == (4, 2)
-    assert result["sum"] == pytest.approx(14)
+def test_nan_is_missing_and_outliers_are_refused():
+    compute = sa.build_statistics(lower=0, upper=10)
+    result = compute([[np.nan, 1.0], [10.0, 0.0], [3.0]])
+    assert (result["count"], result["sum"]) == (4, 14)
+    for outlier in np.inf, -5.0:
+        with pytest.raises(sa.InputError, match="lower=0 to upper=10"):
+            compute([[1.0], [outlier], [3.0]])
+
+
+def test_a_quantile_outside_its_range_is_refused():
+    readings = [[1.0, 2.0], [3.0], [73.0]]
+    compute = functools.partial(sa.build_quantiles, lower=0, upper=10)
+    assert compute(0.5)(readings) == pytest.approx(2, abs=0.01)
+    with pytest.raises(sa.InputError, match="upper=10"):
+        compute(0.9)(readings)
 
 
 def test_only_the_chosen_statistics_come_back():

@@ -58,7 +58,7 @@ def train(process, rounds=1, data=DATA):
 
 @pytest.fixture(autouse=True)
 def run():
-    with sa.simulate() as run:
+    with sa.simulate(strict=False) as run:
         yield run
 
 
@@ -129,7 +129,7 @@ def test_converts_to_a_map_reduce_form_with_the_same_results(default):
 def test_fed_adam_with_client_momentum_agrees_with_tff():
     optimizers = sgd(0.1, 0.5), tff.learning.optimizers.build_adam(0.1)
     ours = sa.build_fed_avg(
-        linear, *optimizers, model_aggregator=sa.secure_mean(zero=None, clip=10.0)
+        linear, *optimizers, model_aggregator=sa.robust_mean(zero=None, clip=10.0)
     )
     theirs = tff.learning.algorithms.build_weighted_fed_avg(linear, *optimizers)
     weights, metrics = train(ours, 4)
@@ -146,7 +146,7 @@ def test_schedule_server_momentum_and_unweighted_mean():
         sgd(99.0),
         sgd(1.0, 0.9),
         client_learning_rate_fn=lambda done: 0.1 / tf.cast(done + 1, tf.float32),
-        model_aggregator=sa.secure_mean(zero=None, clip=10.0, weighted=False),
+        model_aggregator=sa.robust_mean(zero=None, clip=10.0, weighted=False),
     )
     kernel, velocity = np.ones((2, 1)), 0
     for done in range(3):
@@ -180,7 +180,7 @@ def test_clients_train_from_what_a_stateful_distributor_sends():
         model_distributor=tff.learning.templates.DistributionProcess(
             initialize, send_scaled
         ),
-        model_aggregator=sa.secure_mean(zero=None, clip=10.0),
+        model_aggregator=sa.robust_mean(zero=None, clip=10.0),
     )
     kernel = np.ones((2, 1))
     for factor in (1, 0.5):
@@ -203,7 +203,7 @@ def test_batch_norm_statistics_are_averaged_past_the_server_optimizer():
         ),
         sgd(0.1),
         sgd(0.0),
-        model_aggregator=sa.secure_mean(zero=None, clip=10.0),
+        model_aggregator=sa.robust_mean(zero=None, clip=10.0),
     )
     means = []
     for x, _ in ROWS:
@@ -235,7 +235,7 @@ def test_a_faulty_client_scales_its_update():
     process = sa.build_fed_avg(
         linear,
         sgd(0.1),
-        model_aggregator=sa.secure_mean(zero=None, clip=10.0),
+        model_aggregator=sa.robust_mean(zero=None, clip=10.0),
         faulty_clients=True,
     )
     factors = np.float32([1, -3, 1, 1])

@@ -68,7 +68,7 @@ def through_distribute_aggregate_form(one_round):
 def test_a_round_runs_with_steps_missing(convert, missing):
     steps = set(STEPS) - set(missing.split())
     converted = convert(build_round(steps))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         state, output = converted(7 if "state" in steps else (), CLIENTS)
     expected_state, expected_output = expected_round(steps)
     assert list(output) == expected_output

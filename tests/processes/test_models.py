@@ -37,7 +37,7 @@ def test_a_functional_model_trains_and_evaluates_as_numpy_says():
         SPEC,
         lambda: {"mae": tf.keras.metrics.MeanAbsoluteError()},
     )
-    mean = sa.secure_mean(zero=None, clip=10.0)
+    mean = sa.robust_mean(zero=None, clip=10.0)
     process = sa.build_fed_avg(model, SGD, model_aggregator=mean)
     with sa.simulate(strict=True):
         state, _ = process.next(process.initialize(), CLIENTS)
@@ -154,7 +154,7 @@ def test_normalization_uses_statistics_that_arrive_as_weights(ours, optimize):
         return model
 
     build = sa.build_fed_avg if ours else tff.learning.algorithms.build_weighted_fed_avg
-    mean = sa.secure_mean(zero=None, clip=100.0)
+    mean = sa.robust_mean(zero=None, clip=100.0)
     process = build(
         model_fn,
         tff.learning.optimizers.build_sgdm(0.0),

@@ -59,7 +59,7 @@ def same(one, other):
 
 
 def _run_here(function, options):
-    with warnings.catch_warnings(), sa.simulate(min_clients=0, **options):
+    with warnings.catch_warnings(), sa.simulate(min_clients=0, strict=False, **options):
         warnings.simplefilter("ignore", sa.LeakWarning)
         return function()
 

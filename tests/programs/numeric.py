@@ -168,11 +168,11 @@ def _forced(*patches):
         stack.enter_context(mock.patch.object(compiled, "_cache", {}))
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
-        yield stack.enter_context(sa.simulate(min_clients=0))
+        yield stack.enter_context(sa.simulate(min_clients=0, strict=False))
 
 
 PATHS = {
-    "tuned": lambda: sa.simulate(min_clients=0),
+    "tuned": lambda: sa.simulate(min_clients=0, strict=False),
     "crowded": lambda: _forced((crowds, "FEWEST_CLIENTS", 1)),
     "compiled": lambda: _forced(
         (tails, "FEWEST_VALUES", 1),

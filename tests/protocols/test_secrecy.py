@@ -121,7 +121,7 @@ def test_pairwise_needs_the_server_and_threshold_clients(secret):
         for_key, for_self = (half.tobytes() for half in np.split(secrets, 2))
         key = common.mask_key(round, for_key, 0)
         seeds = [common.self_seed(round, for_self, 0)] + [
-            common.pair_seed(round, key.agree(mask_keys[peer]), 0, peer)
+            common.pair_seed(round, key.agree(mask_keys[peer]), b"", 0, peer)
             for peer in range(1, 6)
         ]
         masks = sum(round.layout.decode(round.layout.expand(s))[0] for s in seeds)

@@ -63,7 +63,7 @@ def test_attackers_are_the_same_clients_in_any_cohort():
 
 
 def test_noise_differs_between_clients_and_calls_and_repeats():
-    mean = sa.secure_mean(weighted=False).create(np.float32)
+    mean = sa.robust_mean(weighted=False).create(np.float32)
 
     def means(clients):
         with sa.simulate(attack=sa.Attack(clients=clients, noise=0.1)):
@@ -105,7 +105,7 @@ def test_an_attack_reaches_another_factorys_secure_sum_or_is_refused():
             tff.aggregators.SumFactory(),
         )
     )
-    with sa.simulate(attack=sa.Attack(clients=[0], scale=0)):
+    with sa.simulate(attack=sa.Attack(clients=[0], scale=0), strict=False):
         # All of TFF's integers become zeros, its count of clients among them.
         output = secure.next(secure.initialize(), [[0.5, 99.0]] + [[0.5, 0.5]] * 2)
         assert output.result == pytest.approx([1, 1], abs=1e-6)

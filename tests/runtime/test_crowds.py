@@ -64,10 +64,10 @@ def both_ways(call, **settings):
     ("factory", "protocol"),
     [
         (tff.learning.secure_aggregator, sa.Additive()),
-        (sa.secure_mean, sa.Threshold()),
+        (sa.robust_mean, sa.Threshold()),
         (lambda: sa.verified_mean(clip=1.0, max_weight=9), sa.Plaintext(verify=True)),
     ],
-    ids=["stock", "secure_mean", "verified_mean"],
+    ids=["stock", "robust_mean", "verified_mean"],
 )
 def test_means_are_bit_for_bit_those_of_single_clients(factory, protocol):
     value = tff.to_type([(np.float32, [1003]), (np.float32, [3, 7])])

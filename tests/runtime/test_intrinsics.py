@@ -335,7 +335,7 @@ def half_precision_and_bools():
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_gives_its_answer_every_time(name, optimize):
     computation, arguments, expected = PROGRAMS[name]()
-    with sa.simulate(min_clients=1, optimize=optimize):
+    with sa.simulate(min_clients=1, optimize=optimize, strict=False):
         assert plain(computation(*arguments)) == expected
         assert plain(computation(*arguments)) == expected
 
@@ -351,7 +351,7 @@ BEYOND_STOCK = {
 @pytest.mark.parametrize("name", [n for n in PROGRAMS if n not in BEYOND_STOCK])
 def test_stock_tff_gives_the_same_types_and_values(name, stock_tff):
     computation, arguments, _ = PROGRAMS[name]()
-    with sa.simulate(min_clients=1):
+    with sa.simulate(min_clients=1, strict=False):
         ours = computation(*arguments)
     with stock_tff():
         theirs = computation(*arguments)
@@ -366,7 +366,7 @@ def test_stock_tff_gives_the_same_types_and_values(name, stock_tff):
 def test_sequence_sum():
     element = OrderedDict(b=np.int32, a=np.float32)
     run = federated(tff.sequence_sum, at_clients(tff.SequenceType(element)))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         totals = run([[{"b": 1, "a": 0.5}, {"a": 2.0, "b": 3}], []])
     assert totals == [{"b": 4, "a": 2.5}, {"b": 0, "a": 0}]
 
@@ -398,7 +398,7 @@ def test_jax_computations():
         lambda x: tff.federated_map(scale, x),
         at_clients(scale.type_signature.parameter),
     )
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert run([OrderedDict(b=10, a=1)]) == [{"z": 9, "y": 2}]
 
 
@@ -420,7 +420,7 @@ def test_aggregations_over_nobody():
             tff.federated_min(values),
         )
 
-    with sa.simulate(min_clients=0):
+    with sa.simulate(min_clients=0, strict=False):
         assert run([]) == (0, 0, 2**31 - 1)
 
 
@@ -444,5 +444,5 @@ def test_a_lazy_sequence_may_call_a_computation():
             return up_to(client)
 
     run = federated(tff.sequence_sum, at_clients(tff.SequenceType(np.int64)))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert run(Lazy()) == [0, 0, 1, 3]

@@ -56,7 +56,7 @@ def test_no_servers_view_depends_on_the_keys(protocol):
     run = selecting(tff.federated_secure_select, lambda rows, key: tf.range(rows[key]))
     views = []
     for key in (0, 3):
-        with sa.simulate(protocol, transcript=True) as simulation:
+        with sa.simulate(protocol, transcript=True, strict=False) as simulation:
             slices = listed(run(ROWS, 3, [[key, key]] * 60))
         assert [len(one) for one in slices[0]] == [ROWS[key]] * 2
         views.append(simulation.rounds[0].transcript)
@@ -92,7 +92,7 @@ def test_clients_that_drop_out_select_nothing():
 @pytest.mark.parametrize("seed", [None, 1])
 def test_select_fn_runs_once_for_each_key(select, seed):
     run = selecting(select, lambda rows, key: tf.random.uniform([], seed=seed))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         calls = [listed(run(ROWS, 3, [[1, 1], [1, 2], [2, 1]])) for _ in range(2)]
     for slices in calls:
         one, two = slices[1]

@@ -14,7 +14,6 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from tff_secagg.bridge import marks
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
 federated, local = tff.federated_computation, tff.tensorflow.computation
@@ -77,7 +76,7 @@ def flags(clients):
 def test_bad_sums_are_named_and_leave_the_context_usable(
     intrinsic, bound, dtype, values, message
 ):
-    with sa.simulate(min_clients=1) as run:
+    with sa.simulate(min_clients=1, strict=False) as run:
         with pytest.raises(sa.InputError, match=message) as caught:
             summing(intrinsic, bound, dtype)(values)
         assert "4242" not in str(caught.value)
@@ -107,18 +106,21 @@ def test_sums_that_wrap_elsewhere_are_exact(intrinsic, bound, dtype, values, tot
 
 
 def test_one_client_is_too_few_by_default():
-    with sa.simulate(), pytest.raises(sa.RoundAborted, match="min_clients is 3"):
+    with (
+        sa.simulate(strict=False),
+        pytest.raises(sa.RoundAborted, match="min_clients is 3"),
+    ):
         secure_and_plain([5])
 
 
 def test_a_plain_sum_needs_no_minimum_cohort():
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert federated(tff.federated_sum, at_clients(np.int32))([5]) == 5
 
 
 def test_open_shapes_must_agree():
     run = summing(tff.federated_secure_sum, 9, shape=[None])
-    with sa.simulate():
+    with sa.simulate(strict=False):
         assert run([[1, 2]] * 3).tolist() == [3, 6]
         with pytest.raises(
             sa.InputError, match=r"\(3,\) at client 1.*\(1,\) at client 0"
@@ -151,7 +153,7 @@ def test_structures_and_cohorts_are_checked():
         at_clients(np.int32),
     )
     count = local(lambda rows: rows.cardinality(), tff.SequenceType(member))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         with pytest.raises(sa.InputError, match="x has 1, y has 2"):
             both([(1, 2)], [1, 2])
         with pytest.raises(TypeError, match=r"fields \['a', 'b'\]"):
@@ -188,7 +190,7 @@ def test_settings_are_checked_at_once(settings):
 def test_a_failing_graph_names_its_client():
     share = local(lambda x: 6 // x, np.int32)
     run = federated(lambda x: tff.federated_map(share, x), at_clients(np.int32))
-    with sa.simulate():
+    with sa.simulate(strict=False):
         with pytest.raises(sa.SecAggError, match=r"(?s)client 2.*division by zero"):
             run([1, 2, 0, 3])
         assert run([1, 2]) == [6, 3]
@@ -196,7 +198,7 @@ def test_a_failing_graph_names_its_client():
 
 @pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
 def test_every_aggregation_has_the_reported_contributors(protocol):
-    with sa.simulate(protocol, dropout=sa.Dropout(0.25, seed=1)) as run:
+    with sa.simulate(protocol, dropout=sa.Dropout(0.25, seed=1), strict=False) as run:
         for _ in range(3):
             secure, plain = secure_and_plain(flags(20))
             assert secure == plain == sum(2**c for c in run.rounds[-1].contributors)
@@ -209,7 +211,7 @@ def test_every_aggregation_has_the_reported_contributors(protocol):
 
 def test_other_calls_do_not_change_who_drops_and_set_round_resumes():
     def train(rounds, between=lambda: None, first=0):
-        with sa.simulate(dropout=sa.Dropout(0.3, seed=2)) as run:
+        with sa.simulate(dropout=sa.Dropout(0.3, seed=2), strict=False) as run:
             run.set_round(first)
             return [(secure_and_plain(flags(20)), between())[0] for _ in range(rounds)]
 
@@ -236,7 +238,7 @@ def test_a_client_lost_between_stages_aborts_before_the_second_release():
 def test_dropout_is_refused_where_clients_get_results():
     identity = federated(lambda x: x, at_clients(np.int32))
     with (
-        sa.simulate(dropout=sa.Dropout(0.1, seed=0)),
+        sa.simulate(dropout=sa.Dropout(0.1, seed=0), strict=False),
         pytest.raises(sa.InputError, match="without dropout"),
     ):
         identity([1, 2, 3])
@@ -264,7 +266,7 @@ def test_a_program_awaits_the_same_simulation():
     doubled = federated(
         lambda x: tff.federated_map(local(lambda n: 2 * n), x), at_server
     )
-    run = sa.simulate(dropout=sa.Dropout(clients=[0]))
+    run = sa.simulate(dropout=sa.Dropout(clients=[0]), strict=False)
     install = tff.framework.get_context_stack().install
 
     async def program():
@@ -278,7 +280,7 @@ def test_a_program_awaits_the_same_simulation():
     assert [report.contributors for report in run.rounds] == [(1, 2, 3)]
 
 
-def test_strict_keeps_clients_values_out_of_errors():
+def test_a_failing_client_shows_tensorflows_message():
     loss = local(
         lambda label: tf.cast(
             tf.nn.sparse_softmax_cross_entropy_with_logits([label], [[0.0, 1.0]]),
@@ -290,30 +292,8 @@ def test_strict_keeps_clients_values_out_of_errors():
         lambda x: tff.federated_secure_sum(tff.federated_map(loss, x), 9),
         at_clients(np.int32),
     )
-    with sa.simulate(), pytest.raises(sa.ExecutionError, match="4242"):
+    with sa.simulate(), pytest.raises(sa.ExecutionError, match=r"(?s)client 1.*4242"):
         run([0, 4242, 1])
-    with sa.simulate(strict=True), pytest.raises(sa.ExecutionError) as caught:
-        run([0, 4242, 1])
-    assert "client 1" in str(caught.value)
-    assert "4242" not in str(caught.value)
-    assert caught.value.__context__ is caught.value.__cause__ is None
-
-
-@pytest.mark.parametrize("as_map_reduce_form", [False, True])
-def test_a_marked_sum_raises_the_minimum(as_map_reduce_form):
-    @federated(tff.FederatedType((), tff.SERVER), at_clients(np.int32))
-    def run(state, values):
-        marked = marks.require_of_sum(values, min_contributors=5)
-        doubled = tff.federated_map(local(lambda x: 2 * x), marked)
-        return state, tff.federated_secure_sum(doubled, 10)
-
-    if as_map_reduce_form:
-        form = tff.backends.mapreduce.get_map_reduce_form_for_computation(run)
-        run = tff.backends.mapreduce.get_computation_for_map_reduce_form(form)
-    with sa.simulate():
-        assert run((), [1] * 5)[1] == 10
-        with pytest.raises(sa.RoundAborted, match="is 5"):
-            run((), [1] * 4)
 
 
 def test_the_servers_never_see_a_secure_input():
@@ -338,7 +318,7 @@ def scaled_model(state, factors):
 
 
 def test_traffic_counts_every_byte_and_names_tensors():
-    with sa.simulate(transcript=True) as run:
+    with sa.simulate(transcript=True, strict=False) as run:
         scaled_model({"model": np.ones(1000, np.int32)}, [1, 2, 3])
     (report,) = run.rounds
     for client in range(3):
@@ -362,10 +342,10 @@ def test_a_hook_can_alter_the_broadcast():
         forward(dataclasses.replace(message, payload=message.payload[:-1]))
 
     state = {"model": np.ones(1000, np.int32)}
-    with sa.simulate(hooks=[change_last_value]):
+    with sa.simulate(sa.Plaintext(), hooks=[change_last_value]):
         assert scaled_model(state, [1, 1, 1])[0]["update"][-2:].tolist() == [3, 11]
     with (
-        sa.simulate(hooks=[truncate]),
+        sa.simulate(hooks=[truncate], strict=False),
         pytest.raises(sa.InputError, match=r"broadcast.*client 0.*truncated"),
     ):
         scaled_model(state, [1, 1, 1])
@@ -379,7 +359,7 @@ def test_plain_aggregations_warn_once_and_strict_refuses_before_any_client_runs(
         def __getitem__(self, client):
             raise AssertionError
 
-    with sa.simulate(), warnings.catch_warnings(record=True) as caught:
+    with sa.simulate(strict=False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         secure_and_plain([1, 2, 3])
         secure_and_plain([1, 2, 3])
@@ -434,7 +414,7 @@ def test_seeded_ops_differ_between_clients_and_calls_but_repeat_between_runs(nam
         )
 
     def run():
-        with sa.simulate(default_num_clients=4):
+        with sa.simulate(default_num_clients=4, strict=False):
             return tf.nest.flatten([draw(), draw()])
 
     first = run()
@@ -456,13 +436,13 @@ def test_random_client_values_are_kept_between_stages():
 def test_every_call_of_a_graph_has_its_own_session_token():
     token = local(lambda: tff.framework.get_context_stack().current.session_token)
     run = federated(lambda: [tff.federated_eval(token, tff.CLIENTS) for _ in range(2)])
-    with sa.simulate(default_num_clients=3):
+    with sa.simulate(default_num_clients=3, strict=False):
         assert len(set(tf.nest.flatten([run(), run()]))) == 12
 
 
 def test_it_runs_inside_an_event_loop_and_starts_no_process():
     async def cell():
-        with sa.simulate():
+        with sa.simulate(strict=False):
             return secure_and_plain([1, 2, 3])
 
     before = psutil.Process().children()
@@ -484,7 +464,7 @@ def test_changing_the_cohort_compiles_nothing():
 
 def test_encoded_floats_keep_their_names_and_clear_size():
     layer = tff.TensorType(np.float32, [1000])
-    process = sa.secure_mean(weighted=False).create(
+    process = sa.robust_mean(weighted=False).create(
         tff.to_type(OrderedDict(a=layer, b=layer))
     )
     with sa.simulate() as run:

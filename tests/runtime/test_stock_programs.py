@@ -16,7 +16,7 @@ sgd = tff.learning.optimizers.build_sgdm
 
 
 def assert_agree(stock_tff, run):
-    with sa.simulate():
+    with sa.simulate(strict=False):
         ours = run()
     with stock_tff():
         theirs = run()
@@ -87,7 +87,7 @@ def test_rotation_is_undone():
         tff.TensorType(np.float32, [5])
     )
     values = np.arange(15, dtype=np.float32).reshape(3, 5)
-    with sa.simulate():
+    with sa.simulate(strict=False):
         np.testing.assert_allclose(
             two_rounds(process, list(values)).result, values.sum(0), rtol=1e-5
         )
@@ -97,7 +97,7 @@ def test_reservoir_sampling():
     process = aggregators.UnweightedReservoirSamplingFactory(3).create(
         tff.TensorType(np.int32)
     )
-    with sa.simulate():
+    with sa.simulate(strict=False):
         sample = two_rounds(process, list(range(10, 20))).result
     assert len(set(sample)) == 3
     assert set(sample) <= set(range(10, 20))
@@ -122,7 +122,7 @@ def test_fed_avg_with_distributed_privacy_builds_and_learns():
     process = algorithms.build_unweighted_fed_avg(
         model, sgd(0.1), model_aggregator=aggregator
     )
-    with sa.simulate():
+    with sa.simulate(strict=False):
         state, losses = process.initialize(), []
         for _ in range(5):
             output = process.next(state, client_data())
@@ -140,6 +140,6 @@ def test_training_resumes_through_a_state_manager(tmp_path):
         state = run(process, lambda _: client_data(), rounds, **options)
         return state.global_model_weights.trainable[0].tolist()
 
-    with sa.simulate():
+    with sa.simulate(strict=False):
         after_one = train(1, program_state_manager=manager)
         assert train(2, program_state_manager=manager) == train(2) != after_one

@@ -60,7 +60,7 @@ def test_combine_refuses_sums_that_do_not_belong_together(models, split):
         (sums, like | {"fc.bias": np.zeros((2, 2))}, "different layout: 'fc.bias'"),
     ]:
         refused(message, sharefiles.combine, files, model, "result.npz")
-    refused("scale 1024, not 2", sharefiles.combine, sums, like, scale=2)
+    refused(r"scale (1024|2\^64), not 2", sharefiles.combine, sums, like, scale=2)
     refused(".npz or .safetensors", sharefiles.combine, sums, like, "result.pt")
 
 
@@ -86,9 +86,9 @@ def test_a_truncated_share_is_named(split):
 
 def test_a_newer_format_is_named(split):
     sharefiles.add(next(iter(split("shares"))), "sum")
-    content = Path("sum").read_bytes().replace(b"SHARE\1", b"SHARE\2")
-    Path("sum").write_bytes(content.replace(b'"format": 1', b'"format": 2'))
-    refused("version 2 .*Upgrade", sharefiles.add, ["sum"], "again")
+    content = Path("sum").read_bytes().replace(b"SHARE\2", b"SHARE\3")
+    Path("sum").write_bytes(content.replace(b'"format": 1', b'"format": 3'))
+    refused("version 3 .*Upgrade", sharefiles.add, ["sum"], "again")
 
 
 def test_nothing_is_overwritten_unasked(models, split):
@@ -112,7 +112,15 @@ def test_nothing_is_overwritten_unasked(models, split):
         ({"fc.bias": np.zeros(5)}, {}, "Model 2 has a different layout: 'fc.bias'"),
         ({"fc.bias": np.zeros(4, complex)}, {}, "not real numbers"),
         ({"z": np.zeros(1)}, {}, "different layout: 'z'"),
-        ({"bn.count": np.array(2**29)}, {}, "integers beyond ±268,435,456"),
+        (
+            {"bn.count": np.array(2**29)},
+            {"scale": 1024},
+            "integers beyond ±268,435,456",
+        ),
+        ({"bn.count": np.array(2**43)}, {}, "integers beyond"),
+        ({"fc.bias": np.full(4, 1e13)}, {}, "'fc.bias' holds values beyond.*clamp"),
+        ({"fc.bias": np.full(4, 9.0)}, {"text": True}, "beyond ±8.*clamp"),
+        ({"fc.bias": np.full(4, 3e-4)}, {"text": True}, "round to zero.*scale"),
         ({}, {"order": ["fc.bias"]}, "'bn.count' is not expected"),
         ({}, {"order": ["file", "file"]}, "'file' 2 times"),
         ({}, {"servers": 1}, "servers must be .* from 2 to 26"),

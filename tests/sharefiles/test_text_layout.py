@@ -29,7 +29,9 @@ def foreign_files(spell="{}".format, encoding="utf-8"):
 )
 def test_other_tools_can_add_the_two_files(order, expected):
     model = {"b": np.array([9.0, -1e9]), "a": np.array([0.5, 1.5, 2.5, -2.5]) / 1024}
-    report = sharefiles.split(model, ".", text=True, order=order, global_model=model)
+    report = sharefiles.split(
+        model, ".", text=True, order=order, global_model=model, clamp=8
+    )
     assert (np.loadtxt("A_C000.txt") + np.loadtxt("B_C000.txt")).tolist() == expected
     assert Path("global.txt").read_text() == "".join(f"{v}\n" for v in expected)
     assert report.clamped == 4

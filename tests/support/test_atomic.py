@@ -51,8 +51,10 @@ def test_a_file_that_appears_meanwhile_is_not_overwritten(
 
 
 def test_leftovers_are_removed_and_nothing_else(tmp_path):
-    (tmp_path / "kept").touch()
+    kept = {"kept", ".partial-x", ".partial-0a1b2c3d-other"}
+    for name in kept:
+        (tmp_path / name).touch()
     killed = atomic.atomic_path(tmp_path / "file")
     killed.__enter__().touch()
-    atomic.remove_leftovers(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["kept"]
+    atomic.remove_leftovers(tmp_path, ["file"])
+    assert {path.name for path in tmp_path.iterdir()} == kept

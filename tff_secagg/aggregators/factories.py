@@ -22,8 +22,10 @@ from tff_secagg.aggregators.norms.thresholds import (
     threshold,
 )
 from tff_secagg.aggregators.sums.bounds import Bounds
-from tff_secagg.aggregators.sums.factories import fixed_point_sum, mean_factory
-from tff_secagg.aggregators.sums.fixed_point import MAX_INTEGER, MAX_WEIGHT
+from tff_secagg.aggregators.sums.encoding import Rounding
+from tff_secagg.aggregators.sums.factories import mean_factory
+from tff_secagg.aggregators.sums.fixed_point import MAX_INTEGER, FixedPointSum
+from tff_secagg.aggregators.sums.mean import Mean
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
@@ -34,64 +36,136 @@ _CLIP = Quantile(0.8)
 @described
 def secure_mean(
     *,
-    zero: NormSetting = _ZERO,
-    clip: NormSetting = _CLIP,
+    zero: NormSetting = None,
+    clip: NormSetting = None,
     weighted: bool = True,
-    max_weight: float = MAX_WEIGHT,
+    max_weight: float | None = None,
     bits: int | None = None,
     rounding: str = "nearest",
     bound: Bounds = None,
     max_integer: int = MAX_INTEGER,
     keep_zeroed_weight: bool = False,
 ) -> Factory:
-    """Return a factory that zeroes, clips and averages, all through secure sums.
+    """Return a factory for the mean, through secure sums.
+
+    With no arguments the mean is true to float32, or else the round raises an error
+    that says why. That takes about 230 bits for each float. For a model's updates, use
+    `robust_mean`, which takes about 47.
 
     Args:
-        zero: Leave out values whose L∞ norm is above this: a `Quantile`, a number,
-            a ``tff.templates.EstimationProcess`` or None. Values that are not finite
-            are always left out.
+        zero: Leave out values whose L∞ norm is above this: a number, a `Quantile` or a
+            ``tff.templates.EstimationProcess``. Given this or ``clip``, values that are
+            not finite are left out too.
         clip: Scale values down to this L2 norm, given in the same ways.
         weighted: Whether the factory takes weights.
-        max_weight: Larger weights count as this.
-        bits: Bits for each float. The default keeps the error under 10⁻⁶ of the
-            clipping norm for weights from 1 to ``max_weight``.
+        max_weight: Larger weights count as this. By default none is capped.
+        bits: Round each float to so many bits. It needs ``clip``, ``zero`` or
+            ``bound``, and with weights usually ``max_weight``.
         rounding: "nearest", or "stochastic", which is unbiased.
-        bound: A bound on each element, to encode with in place of the norms.
+        bound: Clip each element to this size, and encode with it in place of the norms.
         max_integer: Integer tensors are exact up to this size, at most 2⁴⁸.
         keep_zeroed_weight: Keep a zeroed client in the denominator, as TFF does.
 
     Returns:
         A ``tff.aggregators`` factory. Each tensor of the mean keeps its dtype and
-        shape, and with no usable client it is zeros. The measurements are those of
-        `zeroing_factory`, `clipping_factory` and `mean_factory`; with integer tensors,
-        a ``bound`` or neither threshold, those of `fixed_point_sum` too.
+        shape. The measurements are those of `zeroing_factory`, `clipping_factory` and
+        `mean_factory`; with integer tensors, a ``bound`` or neither threshold, those of
+        `fixed_point_sum` too.
 
     Raises:
         InputError: A setting is out of range. ``create`` raises it for a bad type.
 
     Example:
         >>> import numpy as np, tff_secagg as sa
-        >>> factory = sa.secure_mean(clip=4.0)
-        >>> process = factory.create(np.float32, np.float32)
+        >>> process = sa.secure_mean().create(np.float32, np.float32)
+        >>> with sa.simulate():
+        ...     print(process.next(process.initialize(), [30, 40, 50], [1] * 3).result)
+        40.0
+    """
+    total = FixedPointSum(
+        bound, None, bits, Rounding.named(rounding), max_integer, precise=True
+    )
+    exact = zero is None and clip is None
+    return _mean(zero, clip, total, weighted, max_weight, keep_zeroed_weight, exact)
+
+
+@described
+def robust_mean(
+    *,
+    zero: NormSetting = _ZERO,
+    clip: NormSetting = _CLIP,
+    weighted: bool = True,
+    max_weight: float | None = None,
+    bits: int | None = None,
+    rounding: str = "nearest",
+    bound: Bounds = None,
+    max_integer: int = MAX_INTEGER,
+    keep_zeroed_weight: bool = False,
+) -> Factory:
+    """Return a factory that zeroes outliers, clips the rest and averages, securely.
+
+    It is meant for a model's updates, and is not their true mean. Its thresholds are
+    those of ``tff.learning.robust_aggregator``: they start near 1, and then follow the
+    updates. Values and weights that are not finite are left out.
+
+    Args:
+        zero: As for `secure_mean`; None turns it off.
+        clip: Likewise.
+        weighted: Whether the factory takes weights.
+        max_weight: Larger weights count as this. Without it, a weight above 2²⁰ or a
+            mean weight under 0.01 is an error.
+        bits: Bits for each float. The default keeps the error under 10⁻⁶ of the
+            clipping norm for weights of at least 1.
+        rounding: As for `secure_mean`.
+        bound: Likewise.
+        max_integer: Likewise.
+        keep_zeroed_weight: Likewise.
+
+    Returns:
+        A factory like `secure_mean`'s. With no usable client its result is zeros. So it
+        is with just one, unless ``min_clients`` allows that; the measurement
+        ``withheld`` is then 1.
+
+    Raises:
+        InputError: A setting is out of range. ``create`` raises it for a bad type.
+
+    Example:
+        >>> import numpy as np, tff_secagg as sa
+        >>> process = sa.robust_mean(clip=4.0).create(np.float32, np.float32)
         >>> with sa.simulate():
         ...     output = process.next(process.initialize(), [1, 3, np.nan], [3, 1, 1])
         >>> print(output.result, output.measurements["zeroed_count"])
         1.5 1
     """
+    total = FixedPointSum(bound, None, bits, Rounding.named(rounding), max_integer)
+    return _mean(zero, clip, total, weighted, max_weight, keep_zeroed_weight, False)
+
+
+def _mean(
+    zero: NormSetting,
+    clip: NormSetting,
+    total: FixedPointSum,
+    weighted: bool,
+    max_weight: float | None,
+    keep_zeroed_weight: bool,
+    exact: bool,
+) -> Factory:
     zeroing = threshold("zero", zero, quantile.ZEROING)
     clipping = threshold("clip", clip, quantile.CLIPPING)
-    total = fixed_point_sum(
-        bound, bits=bits, rounding=rounding, max_integer=max_integer
-    )
-    if zeroing == clipping == OFF and bound is None and bits is not None:
+    if zeroing == clipping == OFF and total.bound is None and total.bits is not None:
         raise InputError(
-            f"bits={bits} needs a range to spread them over. Give clip, zero or "
-            "bound, or leave bits at None."
+            f"bits={total.bits} needs a range to spread them over. Give clip, zero or "
+            "bound, and with weights max_weight. Or leave bits at None."
         )
-    mean = mean_factory(total, weighted=weighted, max_weight=max_weight)
-    return zeroing_factory(
-        zero, clipping_factory(clip, mean), keep_zeroed_weight=keep_zeroed_weight
+    mean = Mean(total, max_weight=max_weight)
+    part = Screen(
+        Screen(mean, clipping, order=2, clips=True),
+        zeroing,
+        zeroing_norm=unchanged,
+        keep_zeroed_weight=keep_zeroed_weight,
+        exact=exact,
     )
+    return adapters.as_factory(part, weighted=checks.flag("weighted", weighted))
 
 
 @described

@@ -68,6 +68,18 @@ class NormBounded(Mark):
     name = "norm_bounded"
 
 
+@dataclasses.dataclass(frozen=True)
+class RangeBinds(Mark):
+    """Whether a proof of this sum's ranges binds a cheater as the aggregator promises.
+
+    It does for a fixed bound on each element. It does not for a clipping norm, a
+    weighted mean, or a range that is merely wide enough.
+    """
+
+    name = "range_binds"
+    holds: bool
+
+
 class Tag(enum.Enum):
     """A mark on one tensor, which travels as the name of an identity op.
 
@@ -83,6 +95,7 @@ class Tag(enum.Enum):
         BOUNDED: A piece of a vector y whose norm is at most B, sent as y + B.
         BOUNDED_BY: A scalar from 0 to B that is a tighter bound on that norm.
         ONE: A constant 1, whose sum must be the number of contributors.
+        MINIMUM: A constant 1, for whose sum the runtime gives ``min_clients``.
         COUNT: A flag that a client gives of itself, which attackers leave alone.
     """
 
@@ -94,6 +107,7 @@ class Tag(enum.Enum):
     BOUNDED = "bounded"
     BOUNDED_BY = "bounded-by"
     ONE = "one"
+    MINIMUM = "minimum"
     COUNT = "count"
 
     @property

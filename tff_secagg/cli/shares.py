@@ -32,8 +32,8 @@ def _add_split(steps: Commands) -> argparse.ArgumentParser:
     add("models", nargs="+", metavar="MODEL")
     add("--out", required=True, metavar="DIR", help="the folder for the shares")
     add("--servers", type=int, default=2, metavar="N", help="default: 2")
-    add("--scale", type=float, default=1024, help="steps per unit (default: 1024)")
-    add("--clamp", type=float, default=8, help="largest magnitude (default: 8)")
+    add("--scale", type=float, help="steps per unit (default: 2^64; for text, 1024)")
+    add("--clamp", type=float, help="cut off floats at this magnitude (default: none)")
     _add_order(parser)
     add("--text", action="store_true", help="write A_C000.txt, B_C000.txt and so on")
     add(
@@ -110,10 +110,10 @@ def _split(args: argparse.Namespace) -> int:
         global_model=args.global_model,
         overwrite=args.overwrite,
     )
-    print(
-        f"Run {report.run}: {report.values:,} values in a model; "
-        f"{report.clamped:,} clamped to ±{args.clamp:g} in all."
+    clamped = (
+        f"; {report.clamped:,} clamped to ±{args.clamp:g} in all" if args.clamp else ""
     )
+    print(f"Run {report.run}: {report.values:,} values in a model{clamped}.")
     for server, paths in report.shares.items():
         last = f" to {paths[-1].name}" if len(paths) > 1 else ""
         print(f"For server {server} alone: {paths[0]}{last}")

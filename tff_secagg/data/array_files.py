@@ -21,6 +21,7 @@ from tff_secagg.support.npz import read_npz
 _FEATURES = ("x", "features", "images", "data", "inputs")
 _LABELS = ("y", "label", "labels", "target", "targets", "class")
 _CLIENTS = ("client", "clients", "clientid", "clientids")
+DIVIDED = "unsigned bytes were taken for pixels and divided by 255"
 _IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _IDX_NAME = re.compile(
     r"(?!\.).*?(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?"
@@ -178,6 +179,7 @@ def array_examples(
         x, y, classes, clients, None, held_out, task or "classification"
     )
     parts = [f"Read {len(x):,} examples of shape {x.shape[1:]} from {path}"]
+    parts += [DIVIDED] if any(x.dtype == np.uint8 for x, _ in pairs) else []
     parts += [f"{len(classes):,} classes"] if classes else []
     parts += [] if clients is None else [f"{len(set(clients[:trained])):,} clients"]
     parts += [] if held_out is None else [f"{len(x) - trained:,} of them to test on"]

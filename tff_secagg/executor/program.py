@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from tff_secagg.bridge import refusals
 from tff_secagg.errors import ExecutionError
 from tff_secagg.executor import building, datasets, draws, sequences, tensors, xla
 from tff_secagg.executor.local_graph import LocalGraph
@@ -63,18 +64,12 @@ class Program:
                 for step, inputs, outputs in self._steps:
                     results = step([values[slot] for slot in inputs], runner)
                     values.update(zip(outputs, results, strict=True))
-            return
         except tf.errors.OpError as error:
-            if not runner.discreet:
-                raise ExecutionError(
-                    f"TensorFlow failed at {runner}: {error.message}"
-                ) from error
-            kind = type(error).__name__
-        # Raised out here, so that TensorFlow's error is not kept as its context.
-        raise ExecutionError(
-            f"TensorFlow failed at {runner} with {kind}. Its message can quote a "
-            "client's values, so strict=True withholds it."
-        )
+            if refusal := refusals.read(error.message):
+                raise refusal from None
+            raise ExecutionError(
+                f"TensorFlow failed at {runner}: {error.message}"
+            ) from error
 
 
 class Function:

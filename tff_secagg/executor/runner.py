@@ -26,13 +26,11 @@ class Runner:
     Attributes:
         call: How often the computation was called before.
         client: The client's position, or None for the server.
-        discreet: Keep TensorFlow's messages, which can quote values, out of errors.
     """
 
     call: int
     client: int | None = None
     stage: int = 0
-    discreet: bool = False
     _runs: Counter[bytes] = field(default_factory=Counter)
 
     def draw(self, graph: LocalGraph) -> int:

@@ -62,7 +62,7 @@ def select(operation: operations.Slices, function: Action) -> Action:
         def make_slice(key: int) -> list[tf.Tensor]:
             # A seeded draw follows the key, whichever client asks for it first.
             call = number_for(client.call, key)
-            server = Runner(call, None, client.stage, client.discreet)
+            server = Runner(call, None, client.stage)
             return list(function([*table, tf.constant(key), *captures], server))
 
         rows = client.select(operation, values[0], max_key, make_slice)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,7 +15,10 @@ from tff_secagg.plan.operations import Xla
 
 def compile_call(operation: Xla) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
     extras.require("jax", "tff.jax.computation")
-    from jax.extend import backend, mlir
+    from jax.extend import backend
+
+    # JAX 0.6, the last for Python 3.10, has no public name for this.
+    mlir = importlib.import_module("jaxlib._jax").mlir
 
     cpu = backend.get_backend("cpu")
     module = mlir.hlo_to_stablehlo(operation.hlo_module)

@@ -27,6 +27,7 @@ from tff_secagg.runtime.simulation import (
     Simulation,
     adapted_by,
     current_simulation,
+    observed_by,
 )
 
 if TYPE_CHECKING:
@@ -163,9 +164,11 @@ class Accountant:
             calls.append(call)
             record()
 
-        simulation._observers.append(charge)
         try:
-            with adapted_by(simulation, self._correlation.adapt):
+            with (
+                observed_by(simulation, charge),
+                adapted_by(simulation, self._correlation.adapt),
+            ):
                 yield
         except SecAggError as error:
             # The error may come from elsewhere, after the last call was through.
@@ -178,7 +181,6 @@ class Accountant:
             self.steps += 1
             self._check(record())
         finally:
-            simulation._observers.remove(charge)
             self._warn(calls)
 
     def epsilon(self, more_rounds: int = 0) -> float | None:
@@ -262,7 +264,7 @@ class Accountant:
                 f"These releases are outside the privacy budget, and ε is not true of "
                 f"them, or of what is computed from them:{listed}",
                 LeakWarning,
-                stacklevel=7,
+                stacklevel=8,
             )
 
 

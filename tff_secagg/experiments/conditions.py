@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.cohorts import Population
 from tff_secagg.experiments.streams import Streams
-from tff_secagg.runtime.simulation import Simulation
+from tff_secagg.runtime.settings import Settings
 from tff_secagg.support import limits
 
 # The settings that draw at random, and their arguments that may differ by client.
@@ -20,12 +18,10 @@ _BY_CLIENT = {
 }
 
 
-@contextlib.contextmanager
-def conditions_of_run(
-    simulation: Simulation, streams: Streams, population: Population | None
-) -> Iterator[None]:
-    """In the block, draws follow the run's seed, and sequences follow the clients."""
-    given = simulation.settings
+def fitted_settings(
+    given: Settings, streams: Streams, population: Population | None
+) -> Settings:
+    """Make draws follow the run's seed, and sequences follow the clients."""
     if given.attack is not None and population is not None:
         if population.size > limits.CLIENTS:
             raise InputError(
@@ -44,11 +40,7 @@ def conditions_of_run(
         }
         seed = streams.varied(setting.seed)
         fitted[name] = dataclasses.replace(setting, seed=seed, **by_id)
-    simulation.settings = dataclasses.replace(given, **fitted)
-    try:
-        yield
-    finally:
-        simulation.settings = given
+    return dataclasses.replace(given, **fitted)
 
 
 def _by_id(

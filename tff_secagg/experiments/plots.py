@@ -20,6 +20,7 @@ from tff_secagg.experiments.curves import ACCUMULATED, Groups, curve_of, groups_
 if TYPE_CHECKING:
     from tff_secagg.experiments.curves import Runs
 
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # Each panel's title, and the columns that it shows, with their labels.
 _Panels: TypeAlias = dict[str, dict[str, str]]
 
@@ -180,7 +181,12 @@ def _colours(count: int) -> list[str]:
 def _write(legend: Legend, labels: Groups | list[str]) -> None:
     """Given to Matplotlib as labels, "$x$" would be a formula and "_x" left out."""
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
+        text.set(text=_visible(label), parse_math=False)
+
+
+def _visible(text: str) -> str:
+    """Spell out control characters, which no font has and SVG does not allow."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _draw_panel(
@@ -206,8 +212,8 @@ def _draw_panel(
                 if len(histories) > 1:
                     band = curve.x, curve.low, curve.high
                     axes.fill_between(*band, color=colour, alpha=0.18, linewidth=0)
-    (axes.set_title if named else axes.set_ylabel)(title, parse_math=False)
-    axes.set_xlabel((_AXIS_NAMES | ACCUMULATED).get(x, x), parse_math=False)
+    (axes.set_title if named else axes.set_ylabel)(_visible(title), parse_math=False)
+    axes.set_xlabel(_visible((_AXIS_NAMES | ACCUMULATED).get(x, x)), parse_math=False)
     _scale(axes, x, next(iter(columns)))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import tensorflow_federated as tff
 
-from tff_secagg.experiments.store.folder import TENSORBOARD
+from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Row
+from tff_secagg.experiments.store.manifest import EVENTS
 
 
 def release(managers: Sequence[tff.program.ReleaseManager], row: Row) -> None:
@@ -30,10 +31,16 @@ class TensorBoardOnceStarted(tff.program.ReleaseManager):  # type: ignore[misc]
     """TFF's TensorBoard manager, made late so that a refused run writes nothing."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / TENSORBOARD
+        self._folder = folder
         self._manager: tff.program.ReleaseManager | None = None
 
     async def release(self, value: Row, key: int) -> None:
         if self._manager is None:
-            self._manager = tff.program.TensorBoardReleaseManager(self._path)
+            folder = self._folder
+            others = set(folder.glob(EVENTS))
+            self._manager = tff.program.TensorBoardReleaseManager(
+                (folder / EVENTS).parent
+            )
+            for path in set(folder.glob(EVENTS)) - others:
+                RunFolder(folder).claim(path.relative_to(folder).as_posix())
         await self._manager.release(value, key)

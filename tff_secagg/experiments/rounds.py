@@ -23,12 +23,15 @@ from tff_secagg.experiments.rows import (
     record_of,
     traffic_columns,
 )
+from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record, Row
 from tff_secagg.network import Report
+from tff_secagg.plan.audit import Audit
 from tff_secagg.runtime.simulation import (
     LeakWarning,
     Simulation,
     attended_by,
+    observed_by,
     undisturbed,
 )
 
@@ -63,6 +66,8 @@ class Rounds:
     evaluate: Evaluate | None
     accountant: Accountant
     secret_cohorts: bool  # ε rests on nobody knowing them, so they are not recorded.
+    folder: RunFolder | None
+    _plain: list[str] = dataclasses.field(default_factory=list)  # In this round.
     _warned: bool = False
     _held_back: int = 0  # Rounds in a row in which no update went through whole.
 
@@ -70,6 +75,17 @@ class Rounds:
         self, state: State, number: int, *, evaluating: bool
     ) -> tuple[State, Record]:
         """Return the state after round ``number``, from 1, and its record."""
+        self._plain.clear()
+        with observed_by(self.simulation, self._note_leaks):
+            return self._run(state, number, evaluating)
+
+    def _note_leaks(self, call: Audit) -> None:
+        if leaks := [str(leak) for leak in call.leaks if leak.stage is not None]:
+            self._plain += leaks
+            if self.folder is not None:
+                self.folder.note_in_the_clear(leaks)
+
+    def _run(self, state: State, number: int, evaluating: bool) -> tuple[State, Record]:
         start = time.perf_counter()
         self.simulation.set_round(number - 1)
         data, roster = self.cohort(number, self.accountant.steps)
@@ -84,6 +100,8 @@ class Rounds:
                 scores = self.evaluate(weights_of(self.process, state))
             row |= metric_columns(scores, "test_")
         row |= trained
+        if self._plain:
+            row["in_the_clear"] = len(self._plain)
         self._warn_of_few(number, trained)
         self._warn_of_stalling(number, trained)
         if (epsilon := self.accountant.epsilon()) is not None:
@@ -104,7 +122,7 @@ class Rounds:
                 f"Every update was clipped or zeroed in {_TELLING_ROUNDS} rounds, up "
                 f"to round {number}. If that is not meant, scale the model's inputs "
                 "and targets to about 1, or raise clip and zero.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _warn_of_few(self, number: int, row: Row) -> None:
@@ -112,14 +130,15 @@ class Rounds:
         counts = [row[name] for name in _COUNTS_OF_VALUES if name in row]
         useful = min([row["contributors"] - row.get("zeroed_count", 0), *counts])
         fewest = self.simulation.settings.min_clients
-        if 0 < useful < fewest <= row["contributors"] and not self._warned:
+        released = useful > 0 and not row.get("withheld")
+        if released and useful < fewest <= row["contributors"] and not self._warned:
             self._warned = True
             warnings.warn(
                 f"The result of round {number} holds the values of only {useful:g} "
                 "clients, since the others were zeroed or had no weight. Those count "
                 f"towards min_clients={fewest}, but hide nobody.",
                 LeakWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _train(

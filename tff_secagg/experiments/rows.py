@@ -16,14 +16,19 @@ from tff_secagg.runtime.settings import Settings
 
 _LONGEST_VECTOR = 32
 _OWN_COLUMNS = {"round", "aborted", "contributors", "time_seconds", "epsilon"}
+_OWN_COLUMNS |= {"in_the_clear"}
 # Renaming gives our processes and tff.learning's the same columns.
 _SHORT_NAMES = [
     (r"^(training|client_work/train|train)/", "train_"),
     (r"^aggregat(ion|or)/(.*/)?(?=(clipping|zeroing)_norm$|(clipp|zero)ed_count$)", ""),
+    (r"^aggregat(ion|or)/(.*/)?(?=withheld$)", ""),
+    (r"secure_sum_measurements/(?=nonfinite_count$)", ""),
     (r"^aggregat(ion|or)/", ""),
     (r"(sparse_)?categorical_accuracy$|binary_accuracy$", "accuracy"),
 ]
 _BOOKKEEPING = re.compile(r"^round_number$|secure_sum_measurements/")
+# Most runs never have these, so they get a column once they happen.
+_MISHAPS = re.compile(r"(^|/)withheld$|secure_sum_measurements/nonfinite_count$")
 
 
 def metric_columns(
@@ -35,7 +40,10 @@ def metric_columns(
         values = np.asarray(leaf)
         if values.dtype.kind not in "biuf" or values.size > _LONGEST_VECTOR:
             continue
-        if _BOOKKEEPING.search(path):
+        if _MISHAPS.search(path):
+            if not values.any():
+                continue
+        elif _BOOKKEEPING.search(path):
             continue
         name = path or "value"
         for pattern, replacement in _SHORT_NAMES:

@@ -7,6 +7,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,7 @@ import tensorflow_federated as tff
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.accountant import Accountant
 from tff_secagg.experiments.cohorts import Sampling, cohort_source, population_of
-from tff_secagg.experiments.conditions import conditions_of_run
+from tff_secagg.experiments.conditions import fitted_settings
 from tff_secagg.experiments.known_settings import known_settings, shapes
 from tff_secagg.experiments.progress import progress_bar
 from tff_secagg.experiments.releases import release
@@ -33,13 +34,13 @@ from tff_secagg.experiments.rounds import Evaluate, Process, Rounds, State, weig
 from tff_secagg.experiments.store.checkpoints import Checkpoint
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record
-from tff_secagg.experiments.store.manifest import INDEPENDENT_STREAMS
+from tff_secagg.experiments.store.manifest import INDEPENDENT_STREAMS, MODEL
 from tff_secagg.experiments.store.state_arrays import from_arrays, to_arrays
 from tff_secagg.experiments.store.sweeps import is_in_sweep
 from tff_secagg.experiments.store.tables import columns_of
 from tff_secagg.experiments.streams import Streams
 from tff_secagg.processes.checks import check_model_fn
-from tff_secagg.runtime.simulation import current_simulation, simulate
+from tff_secagg.runtime.simulation import branched, current_simulation, simulate
 from tff_secagg.support.checks import fraction, positive, whole_number
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from tff_secagg.experiments.cohorts import Clients
 
 _ON_THE_BAR = ("test_accuracy", "train_loss", "epsilon")
+_SEEDING = threading.RLock()  # First weights come from the global generators.
 
 
 def run_experiment(
@@ -76,7 +78,8 @@ def run_experiment(
 
     A round that aborts is skipped, reported and marked in the history. If the
     process adds noise, the history has its ε, and a `LeakWarning` names each release
-    that this does not cover.
+    that this does not cover. If ``strict=False`` lets clients send values outside a
+    secure sum, ``run.json`` lists them and the column ``in_the_clear`` counts them.
 
     Clients keep their identity: an `Attack`, a `Network` and a `Dropout`'s rates go by
     a ``ClientData``'s ids, or by indices into a sequence. A function of the round has
@@ -109,7 +112,7 @@ def run_experiment(
         out: A folder for settings, metrics, checkpoints and the model.
         resume: Continue the run in ``out``, or start it if there is none. In a
             folder that `sweep` handed out, this goes without saying.
-        overwrite: Replace the run in ``out``.
+        overwrite: Replace the run in ``out``. Files that it did not write stay.
         checkpoint_every: Save the state after these many rounds, and after the last.
         settings: Stored with the run, which then refuses to resume with other values.
         notes: Stored with the run, and free to change.
@@ -171,18 +174,21 @@ def run_experiment(
     )
 
     with contextlib.ExitStack() as stack:
-        simulation = stack.enter_context(
-            current_simulation() or (simulate(min_clients=0) if secret else simulate())
+        shared = current_simulation() or (
+            simulate(min_clients=0) if secret else simulate()
         )
+        simulation = stack.enter_context(branched(shared))
         if population := population_of(clients, cohort_size):
             fewest = simulation.settings.min_clients
             accountant.check_cohorts(population.size, fewest, rounds)
         given = simulation.settings
-        stack.enter_context(conditions_of_run(simulation, streams, population))
+        simulation.settings = fitted_settings(given, streams, population)
         if folder is not None:
             stack.enter_context(folder.locked(resume=resume, overwrite=overwrite))
-        simulation.set_round(0)
-        state, model = _initial_state(process, keras_model_fn, seed)
+            if keras_model_fn is not None or hasattr(process, "to_keras"):
+                folder.check_free(MODEL)
+        with _SEEDING:
+            state, model = _initial_state(process, keras_model_fn, seed)
         records: list[Record] = []
         if folder is not None:
             if resume:
@@ -197,7 +203,9 @@ def run_experiment(
             )
             accountant.keep_in(folder, [record.metrics for record in records])
 
-        steps = Rounds(process, cohort, simulation, evaluate, accountant, secret)
+        steps = Rounds(
+            process, cohort, simulation, evaluate, accountant, secret, folder
+        )
         bar = stack.enter_context(progress_bar(len(records), rounds, "round", progress))
         for number in range(len(records) + 1, rounds + 1):
             if not accountant.affords(1, max_epsilon):

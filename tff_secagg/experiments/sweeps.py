@@ -11,30 +11,41 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from tff_secagg.aggregators.compose.calls import comparable
 from tff_secagg.errors import ExecutionError, InputError
+from tff_secagg.experiments.fingerprints import fingerprint
 from tff_secagg.experiments.histories import load_history, stacked
 from tff_secagg.experiments.progress import progress_bar
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.manifest import describe
-from tff_secagg.experiments.store.sweeps import Label, SweptRun, write_sweep
+from tff_secagg.experiments.store.sweeps import Label, SweptRun, Value, write_sweep
 from tff_secagg.support.checks import whole_number
 
 if TYPE_CHECKING:
     import distributed
 
 Grid: TypeAlias = Mapping[str, Iterable[object]]
-_Setting: TypeAlias = dict[str, object]
-_Job: TypeAlias = tuple[SweptRun, _Setting]
 
 _MOST_RUNS = 100_000
 # A run seeds the global generators, so two in one process would disturb each other.
 _ONE_AT_A_TIME = threading.RLock()
+
+
+class _Choice(NamedTuple):
+    label: Label
+    value: object
+    record: Value
+
+
+class _Job(NamedTuple):
+    place: SweptRun
+    setting: dict[str, object]
+    values: dict[str, Value]
 
 
 def sweep(
@@ -67,8 +78,9 @@ def sweep(
         is. A setting named like a column of the history gets the suffix ``_setting``.
 
     Raises:
-        InputError: An argument cannot be used, two values have one label, or a label
-            stood for another value when its run finished.
+        InputError: An argument cannot be used, two values have one label, a label
+            stood for another value when its run began, or a value needs a label
+            because a change in it could not be seen.
         ExecutionError: Every run failed.
 
     Example:
@@ -95,28 +107,30 @@ def sweep(
 
         Cluster(cluster).threads()  # Waits for a worker, and checks its packages.
     jobs = _jobs(folder, settings, _checked_seeds(seeds))
-    waiting = [job for job in jobs if not job[0].is_finished(_described(job[1]))]
+    for job in jobs:
+        job.place.check_values(job.values)
+    waiting = [job for job in jobs if not job.place.is_finished()]
     folder.mkdir(parents=True, exist_ok=True)
-    write_sweep(folder, [place for place, _ in jobs])
+    write_sweep(folder, [job.place for job in jobs])
 
     failures: dict[Path, str] = {}
     outcomes = (
-        ((job, _attempt(run, *job)) for job in waiting)
+        ((job, _attempt(run, job)) for job in waiting)
         if cluster is None
         else _on_cluster(cluster, run, waiting)
     )
     with progress_bar(len(jobs) - len(waiting), len(jobs), "run", progress) as bar:
-        for (place, setting), error in outcomes:
+        for (place, _, _), error in outcomes:
             if error := error or _misplaced(place):
                 failures[place.path] = f"{place}: {error.splitlines()[-1]}"
                 place.mark_failed(error)
                 bar.set_postfix(failed=len(failures), refresh=False)
             else:
-                place.mark_finished(_described(setting))
+                place.mark_finished()
             bar.update()
     if failures:
         _report(list(failures.values()), len(jobs))
-    done = [place for place, _ in jobs if place.path not in failures]
+    done = [job.place for job in jobs if job.place.path not in failures]
     return stacked([one.columns for one in done], [load_history(r.path) for r in done])
 
 
@@ -145,14 +159,15 @@ def _jobs(
     jobs: list[_Job] = []
     for grid in grids:
         for chosen in itertools.product(*(_labelled(n, grid[n]) for n in names)):
-            pairs = dict(zip(names, chosen, strict=True))
-            labels = {name: label for name, (label, _) in pairs.items()}
-            setting = {name: value for name, (_, value) in pairs.items()}
-            jobs += [(SweptRun(folder, labels, seed), setting) for seed in seeds]
+            pairs = list(zip(names, chosen, strict=True))
+            labels = {name: choice.label for name, choice in pairs}
+            setting = {name: choice.value for name, choice in pairs}
+            values = {name: choice.record for name, choice in pairs}
+            jobs += [_Job(SweptRun(folder, labels, s), setting, values) for s in seeds]
             if len(jobs) > _MOST_RUNS:
                 raise InputError(f"A sweep takes at most {_MOST_RUNS:,} runs.")
-    counts = Counter(place.path for place, _ in jobs)
-    if twice := [place for place, _ in jobs if counts[place.path] > 1]:
+    counts = Counter(job.place.path for job in jobs)
+    if twice := [job.place for job in jobs if counts[job.place.path] > 1]:
         raise InputError(
             f"Two runs would both be {twice[0]}. If the values differ, give a mapping "
             "from labels of your own to them."
@@ -160,7 +175,7 @@ def _jobs(
     return jobs
 
 
-def _labelled(name: str, values: Iterable[object]) -> list[tuple[Label, object]]:
+def _labelled(name: str, values: Iterable[object]) -> list[_Choice]:
     if not isinstance(name, str) or name in ("out", "seed"):
         raise InputError(f"A setting cannot be called {name!r}.")
     pairs = []
@@ -170,7 +185,23 @@ def _labelled(name: str, values: Iterable[object]) -> list[tuple[Label, object]]
         pairs = [(value, value) for value in itertools.islice(values, _MOST_RUNS + 1)]
     if not pairs:
         raise InputError(f"The setting {name} needs a list of values, not {values!r}.")
-    return [(_label(label), value) for label, value in pairs]
+    return [
+        _Choice(_label(label), value, _record(name, value, isinstance(values, Mapping)))
+        for label, value in pairs
+    ]
+
+
+def _record(name: str, value: object, labelled: bool) -> Value:
+    description = comparable(str(_label(value)))
+    digest, complete = fingerprint(value)
+    has_name = getattr(value, "__name__", "<").isidentifier()
+    if not (complete or labelled or has_name):
+        raise InputError(
+            f"A later call could not tell whether the {name} {description} has "
+            "changed. Give it a label that says what it is, as in "
+            f"{{{name!r}: {{'label': value}}}}."
+        )
+    return Value(description, digest, labelled)
 
 
 def _label(value: object) -> Label:
@@ -181,15 +212,12 @@ def _label(value: object) -> Label:
     return getattr(value, "__name__", None) or comparable(describe(value))
 
 
-def _described(setting: _Setting) -> dict[str, str]:
-    return {name: comparable(str(_label(value))) for name, value in setting.items()}
-
-
-def _attempt(run: Callable[..., object], place: SweptRun, setting: _Setting) -> str:
+def _attempt(run: Callable[..., object], job: _Job) -> str:
     """Do one run. Return its traceback, which any worker can send, or no text."""
     try:
+        job.place.mark_begun(job.values)
         with _ONE_AT_A_TIME:
-            run(out=place.path, seed=place.seed, **setting)
+            run(out=job.place.path, seed=job.place.seed, **job.setting)
     except Exception as error:  # Whatever it is, the other runs must not be lost.
         return _spelled(error)
     return ""
@@ -208,7 +236,7 @@ def _on_cluster(
 
     # Inside a closure, Dask does not search the settings for tasks and keys.
     def task(job: _Job) -> Callable[[], str]:
-        return lambda: _attempt(run, *job)
+        return lambda: _attempt(run, job)
 
     submit: Callable[..., distributed.Future[str]] = client.submit
     futures = {submit(task(job), pure=False): job for job in jobs}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tff_secagg.bridge import process_wide
 from tff_secagg.crypto.packing import Array
@@ -14,10 +14,11 @@ from tff_secagg.network.channel import Channel, Record
 from tff_secagg.network.clock.phase import PhaseClock
 from tff_secagg.network.dropout import Departures
 from tff_secagg.protocols import Client, Message, ProtocolError, Round, Server, Vector
+from tff_secagg.protocols.binding import BoundClient, Broadcast
 from tff_secagg.protocols.bulk import Bulk, Rows
 from tff_secagg.protocols.parties import Cheat, Party
 from tff_secagg.protocols.retrieval import Table, TableReader, TableServer
-from tff_secagg.protocols.wire import RETRIEVE, UPLOAD, client_name
+from tff_secagg.protocols.wire import BROADCAST, RETRIEVE, UPLOAD, client_name
 
 
 @dataclasses.dataclass
@@ -33,6 +34,7 @@ class Partial:
     rejected: list[int]
     attackers: list[int]
     clock: PhaseClock | None
+    digests: dict[int, bytes]
 
 
 class Batch:
@@ -46,6 +48,7 @@ class Batch:
         servers: dict[str, Server],
         departures: Departures,
         channel: Channel,
+        digests: dict[int, bytes],
     ) -> None:
         self._round = round
         self._waiting = set(positions)
@@ -53,6 +56,7 @@ class Batch:
         self._servers = servers
         self._departures = departures
         self._channel = channel
+        self._digests = digests  # Of the broadcasts that each client has received.
         self._contributors: list[int] = []
         self._rejected: list[int] = []
         self._attackers: list[int] = []
@@ -70,9 +74,16 @@ class Batch:
         coordinator = self._round.protocol.coordinator
         return self._carry(Message(coordinator, client_name(client), phase, payload))
 
-    def download_many(
-        self, clients: Sequence[int], phase: str, payload: bytes
-    ) -> list[bool]:
+    def broadcast(self, client: int, sent: Broadcast) -> bytes | None:
+        """Like ``download``, for bytes to which the client binds its upload."""
+        arrived = self.download(client, BROADCAST, sent.payload)
+        if arrived is not None:
+            self._bind(
+                [client], sent if arrived is sent.payload else Broadcast(arrived)
+            )
+        return arrived
+
+    def broadcast_many(self, clients: Sequence[int], sent: Broadcast) -> list[bool]:
         """Sends the same bytes to each client. Returns whether they arrive at each.
 
         Raises:
@@ -81,9 +92,21 @@ class Batch:
         if self._channel.hooks:
             raise SecAggError("With hooks, each client must download on its own.")
         if self._channel.is_watched:
-            return [self.download(c, phase, payload) is not None for c in clients]
+            return [self.broadcast(client, sent) is not None for client in clients]
         carry, sender = self._channel.carry_unwatched, self._round.protocol.coordinator
-        return [carry(sender, client_name(c), phase, len(payload)) for c in clients]
+        size = len(sent.payload)
+        arrived = [carry(sender, client_name(c), BROADCAST, size) for c in clients]
+        self._bind(itertools.compress(clients, arrived), sent)
+        return arrived
+
+    def _bind(self, clients: Iterable[int], received: Broadcast) -> None:
+        if self._round._digest_bytes:
+            digests = self._digests
+            for client in clients:
+                digests[client] = received.digest_after(digests.get(client, b""))
+
+    def _digest(self, client: int) -> bytes:
+        return self._digests.get(client) or bytes(self._round._digest_bytes)
 
     def send_plain(self, client: int, phase: str, payload: bytes) -> bytes | None:
         """Sends a client's bytes in the clear, and returns those that arrive."""
@@ -218,6 +241,8 @@ class Batch:
         started, waiting = time.perf_counter(), self._waiting.intersection(clients)
         if not self._servers or not 1 < len(clients) == len(waiting):
             return None
+        if len(set(map(self._digests.get, clients))) > 1:
+            return None
         process_wide.keep_freed_blocks()
         if (rows := bulk.encode(values)) is None:
             return None
@@ -231,7 +256,10 @@ class Batch:
 
     def _send_rows(self, bulk: Bulk, clients: list[int], rows: Rows) -> list[int]:
         """The twin of ``_send_shares``. Returns the clients that the servers added."""
-        payloads = bulk.upload(clients, rows) if clients else {}
+        if not clients:
+            return []
+        digest = self._digest(clients[0])
+        payloads = bulk.upload(clients, rows, digest)
         sizes = [(server, matrix.shape[1]) for server, matrix in payloads.items()]
         carry, complete = self._channel.carry_unwatched, []
         for name in map(client_name, clients):
@@ -244,7 +272,7 @@ class Batch:
                 clock.heard.update(map(client_name, counted))
             for name, matrix in payloads.items():
                 total = bulk.total(counted, name, _kept(matrix, complete))
-                self._servers[name]._commit_many(counted, total)
+                self._servers[name]._commit_many(counted, total, digest)
         return counted
 
     def _send_shares(self, client: int, vector: Vector, cheat: Cheat | None) -> bool:
@@ -252,11 +280,13 @@ class Batch:
         name = client_name(client)
         if name not in self._clients:
             self._clients[name] = self._round.protocol.client(self._round, name)
+        if isinstance(party := self._clients[name], BoundClient):
+            party.digest = self._digest(client)
         try:
             if cheat is None:
-                messages = self._clients[name].upload(vector)
+                messages = party.upload(vector)
             else:
-                messages = self._clients[name]._upload_cheating(vector, cheat)
+                messages = party._upload_cheating(vector, cheat)
         except ProtocolError as error:
             self._channel.refuse(error)
             return False
@@ -319,6 +349,7 @@ class Batch:
             self._rejected,
             self._attackers,
             self._channel.clock,
+            self._digests,
         )
 
 

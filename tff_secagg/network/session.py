@@ -42,7 +42,8 @@ class Session:
     Building it runs the protocol's set-up. ``spread(function, items)`` is an ordered
     map through which clients do their part of that and of the release, and the
     coordinator its heavy work. ``ids`` holds the id of the client at each position, by
-    which a ``Network`` or ``Dropout`` knows it.
+    which a ``Network`` or ``Dropout`` knows it. With ``broadcasts``, clients bind their
+    uploads to what they were sent, in this stage and in the ``earlier`` one.
     """
 
     def __init__(
@@ -55,13 +56,19 @@ class Session:
         stage: int = 0,
         ids: Ids | None = None,
         spread: Spread | None = None,
+        broadcasts: bool = False,
+        earlier: Session | None = None,
     ) -> None:
         protocol, min_clients = settings.protocol, settings.min_clients
         if count_clients(clients):
             whole_number("A client's position", max(clients), 0, limits.CLIENTS - 1)
             if ids is not None and len(ids) <= max(clients):
                 raise InputError(f"ids has no entry for position {max(clients)}.")
-        self._round = round = Round(protocol, segments, clients, min_clients, stage)
+        self._earlier_digests: dict[int, bytes] = earlier._digests if earlier else {}
+        self._digests: dict[int, bytes] = {}
+        broadcasts = broadcasts or bool(self._earlier_digests)
+        round = Round(protocol, segments, clients, min_clients, stage, broadcasts)
+        self._round = round
         self._departures = (settings.dropout or Dropout()).schedule(
             protocol, clients, call, stage, ids
         )
@@ -125,6 +132,7 @@ class Session:
             self._handed_out.update(clients)
         names = list(map(client_name, clients))
         clock = self._clock.batch(names) if self._clock else None
+        earlier = self._earlier_digests
         return Batch(
             self._round,
             clients,
@@ -132,6 +140,7 @@ class Session:
             {name: self._servers[name].fork() for name in self._quorum},
             self._departures,
             Channel(self._channel.hooks, self._channel.transcript, clock),
+            {c: earlier[c] for c in clients if c in earlier} if earlier else {},
         )
 
     def merge(self, partial: Partial) -> None:
@@ -148,6 +157,7 @@ class Session:
         self._rejected.update(partial.rejected)
         self._attackers.update(partial.attackers)
         self._clients.update(partial.clients)
+        self._digests.update(partial.digests)
         for name, fork in partial.servers.items():
             self._servers[name].merge(fork)
         self._channel.record.merge(partial.record)

@@ -25,6 +25,17 @@ from tff_secagg.support.text_tables import html_table, text_table
 
 _CELL_WIDTH = 44
 _HEADERS = ("status", "through", "stage", "tensors", "reaches")
+_FOR_AGGREGATES = (
+    "Use federated_secure_mean or tff.federated_secure_sum. In tff.learning, give "
+    "model_aggregator=robust_mean() and metrics_aggregator=secure_metrics()."
+)
+_FOR_EXTREMES = "Use build_quantiles, which reads extremes off a secure histogram."
+_REPLACEMENTS = {
+    "federated_min": _FOR_EXTREMES,
+    "federated_max": _FOR_EXTREMES,
+    "federated_select": "Use tff.federated_secure_select.",
+    "client-placed result": "If it only goes back to its owners, mark it client_state.",
+}
 
 
 @dataclass(frozen=True)
@@ -157,6 +168,13 @@ class Audit:
 
     def _repr_html_(self) -> str:
         return html_table(_HEADERS, self._rows())
+
+
+def replacement(leak: Release) -> str:
+    """Say how to do without a leak."""
+    if leak.through.startswith("shape in"):
+        return "Give the tensor a fixed shape."
+    return _REPLACEMENTS.get(leak.through, _FOR_AGGREGATES)
 
 
 def audit_plan(plan: Plan) -> Audit:

@@ -36,9 +36,9 @@ def build_statistics(
 ) -> tff.Computation:
     """Build ``readings -> {name: value}`` for count, sum, mean and variance.
 
-    Readings are clamped to ``[lower, upper]``, and ``clamped_count`` says how many
-    were. The variance is the population's. With no readings, mean and variance are NaN.
-    The sums are exact, so a wide range costs bytes and no accuracy.
+    A reading outside ``[lower, upper]`` is an error. The sums are exact, so a wide
+    range costs bytes and no accuracy. The variance is the population's. With no
+    readings, mean and variance are NaN.
 
     Args:
         statistics: Which to compute. Only the sums that they need are released.
@@ -77,6 +77,9 @@ def build_statistics(
 
     def finish(counts: Sequence[tf.Tensor], sums: Sequence[tf.Tensor]) -> object:
         count, clamped_count = counts
+        if powers:
+            outside = _outside("A reading", lower, upper)
+            sums = tensors.refused_if(clamped_count > 0, outside, list(sums))
         size = tf.cast(count, tf.float64)
         known = {"count": count}
         if powers >= 1:
@@ -173,8 +176,9 @@ def build_quantiles(
 ) -> tff.Computation:
     """Build ``readings -> values``: quantiles, read off a secure histogram.
 
-    Readings are clamped to ``[lower, upper]``. Each value is within one bin's width of
-    the true quantile, or NaN with no readings. The server learns the whole histogram.
+    Each value is within one bin's width of the true quantile, or NaN with no readings.
+    A quantile outside ``[lower, upper]`` is an error. The server learns the whole
+    histogram.
 
     Args:
         quantiles: One or more numbers from 0 to 1.
@@ -207,19 +211,23 @@ def build_quantiles(
             f"float64 cannot tell {bins} bins apart between {lower} and {upper}. Use "
             "fewer bins."
         )
-    histogram = build_histogram(
-        [-math.inf, *inner_edges, math.inf], readings_type=readings_type
-    )
+    # The first bin and the last count the readings outside the range.
+    edges = [-math.inf, lower, *inner_edges, math.nextafter(upper, math.inf), math.inf]
+    histogram = build_histogram(edges, readings_type=readings_type)
 
     def read_off(counts: tf.Tensor) -> tf.Tensor:
         counts = tf.cast(counts, tf.float64)
         reached = tf.cumsum(counts)
         # A rank of at least a half lands quantile 0 in the first bin that is occupied.
         ranks = tf.maximum(targets.ravel() * reached[-1], 0.5)
-        found = tf.minimum(tf.searchsorted(reached, ranks), bins - 1)
+        found = tf.minimum(tf.searchsorted(reached, ranks), bins + 1)
+        outside = (reached[-1] > 0) & tf.reduce_any((found < 1) | (found > bins))
+        found = tensors.refused_if(outside, _outside("A quantile", lower, upper), found)
         overshoot = (tf.gather(reached, found) - ranks) / tf.gather(counts, found)
-        share = (tf.cast(found + 1, tf.float64) - overshoot) / bins
-        values = tf.where(reached[-1] > 0, lower + share * (upper - lower), math.nan)
+        above_lower = (tf.cast(found, tf.float64) - overshoot) * (
+            (upper - lower) / bins
+        )
+        values = tf.where(reached[-1] > 0, lower + above_lower, math.nan)
         return tf.reshape(values, targets.shape)
 
     @federated(_at_clients(readings_type))
@@ -263,6 +271,13 @@ def build_share_above(*, readings_type: tff.Type | None = None) -> tff.Computati
         return tff.federated_map(tensorflow()(lambda a, b: a / b), (above, total))
 
     return compute
+
+
+def _outside(what: str, lower: float, upper: float) -> InputError:
+    return InputError(
+        f"{what} is outside the range from lower={lower:g} to upper={upper:g}, so the "
+        "result would be wrong. Give a wider range."
+    )
 
 
 def _checked_range(lower: float, upper: float) -> tuple[float, float]:

@@ -25,3 +25,17 @@ def check_optimizer(name: str, optimizer: object) -> None:
             f"{name} must come from tff.learning.optimizers, such as build_sgdm(0.1), "
             f"not be a {type(optimizer).__name__}."
         )
+
+
+def check_usual_training(model: object) -> None:
+    """Refuse a Keras model that says how to train it, as that would be passed over."""
+    owners = [model, *type(model).__mro__]
+    for method in "train_step", "compute_loss":
+        for owner in owners:
+            ours = owner is not model and owner.__module__.startswith("tf_keras.")
+            if method in getattr(owner, "__dict__", ()) and not ours:
+                raise InputError(
+                    f"The model {type(model).__name__} has a {method} of its own, "
+                    "which federated training never calls. Move what it does into the "
+                    "loss, a regularizer or a constraint."
+                )

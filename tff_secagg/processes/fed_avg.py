@@ -11,11 +11,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.aggregators.compose.adapters import AnyFactory
-from tff_secagg.aggregators.factories import secure_mean
+from tff_secagg.aggregators.factories import robust_mean
 from tff_secagg.aggregators.privacy.noisy_metrics import no_metrics
 from tff_secagg.aggregators.sums.metrics import secure_metrics
 from tff_secagg.bridge.mark_types import Noised
 from tff_secagg.bridge.marks import carries
+from tff_secagg.bridge.process_wide import keras_back_to_eager
 from tff_secagg.errors import InputError
 from tff_secagg.processes.fed_avg_steps import FedAvgSteps
 from tff_secagg.processes.typed import (
@@ -83,7 +84,8 @@ def build_fed_avg(
         model_distributor: A ``tff.learning.templates.DistributionProcess`` for the
             model's weights; by default a plain broadcast.
         model_aggregator: A ``tff.aggregators`` factory that averages; by default
-            ``secure_mean()``. A weighted one gets each client's number of examples.
+            ``robust_mean()``, which zeroes and clips updates by adaptive thresholds. A
+            weighted one gets each client's number of examples.
         metrics_aggregator: By default ``secure_metrics()``, or none when private.
         private: Sum nothing that depends on clients' data outside a privacy budget.
             By default true if the model's aggregator is one of our private ones, or
@@ -122,7 +124,7 @@ def build_fed_avg(
     if server_optimizer_fn is None:
         server_optimizer_fn = tff.learning.optimizers.build_sgdm(1.0)
     if model_aggregator is None:
-        model_aggregator = secure_mean()
+        model_aggregator = robust_mean()
     steps = FedAvgSteps(
         model_fn, client_optimizer_fn, server_optimizer_fn, client_learning_rate_fn
     )
@@ -199,6 +201,7 @@ def build_fed_avg(
             tff.federated_zip(new_state), tff.federated_zip(measurements)
         )
 
+    keras_back_to_eager()
     return _learning_process(initialize, next_round, server_optimizer_fn)
 
 
@@ -260,6 +263,6 @@ def _aggregator(
     if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
         return factory.create(update_type)
     raise InputError(
-        "model_aggregator must be a tff.aggregators factory such as secure_mean(), "
+        "model_aggregator must be a tff.aggregators factory such as robust_mean(), "
         f"not a {type(factory).__name__}."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -10,11 +11,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.errors import InputError
-from tff_secagg.processes.checks import check_optimizer
-from tff_secagg.processes.local import LocalModel, ModelWeights
+from tff_secagg.processes.checks import check_optimizer, check_usual_training
+from tff_secagg.processes.local import LocalModel, ModelWeights, constrained
 from tff_secagg.processes.typed import Hparams, Model, Optimizer, tensorflow
 
 _LEARNING_RATE = tff.learning.optimizers.LEARNING_RATE_KEY
+_SPREAD = re.compile(r"(moving|renorm)_(variance|stddev)")  # Of BatchNormalization.
 
 
 class FedAvgSteps:
@@ -40,6 +42,8 @@ class FedAvgSteps:
         self._learning_rate_fn = learning_rate_fn
         with tf.Graph().as_default():
             sample = LocalModel(model_fn)
+            check_usual_training(getattr(sample.model, "_keras_model", None))
+            assigned = sample.assigned_positions()
             self.metric_finalizers = sample.model.metric_finalizers()
             self._statistics = sample.statistics_positions()
             has_learning_rate = _LEARNING_RATE in self.initial_hparams()
@@ -56,9 +60,23 @@ class FedAvgSteps:
             tf.TensorSpec(variable.shape, variable.dtype)
             for variable in tf.nest.flatten(sample.weights.trainable)
         ]
+        self._constraints = [
+            variable.constraint
+            for variable in tf.nest.flatten(sample.weights.trainable)
+        ]
+        self._is_spread = [
+            bool(_SPREAD.search(variable.name))
+            for variable in tf.nest.flatten(sample.weights.non_trainable)
+        ]
+        built = tf.nest.flatten(LocalModel(model_fn).weights) if assigned else []
+        self._assigned = {position: built[position].numpy() for position in assigned}
 
     def initial_weights(self) -> ModelWeights:
-        return LocalModel(self._model_fn).weights
+        weights = LocalModel(self._model_fn).weights
+        values = tf.nest.flatten(weights)
+        for position, value in self._assigned.items():
+            values[position] = tf.constant(value)
+        return tf.nest.pack_sequence_as(weights, values)
 
     def initial_hparams(self) -> Hparams:
         state = self._client_optimizer.initialize(tf.TensorSpec([], tf.float32))
@@ -119,9 +137,13 @@ class FedAvgSteps:
         optimizer_state, trainable = self._server_optimizer.next(
             optimizer_state, trainable, list(gradients)
         )
+        trainable = list(map(constrained, self._constraints, trainable))
         others = tf.nest.flatten(weights.non_trainable)
         for position, change in zip(self._statistics, changes, strict=True):
-            others[position] -= change
+            moved = others[position] - change
+            if self._is_spread[position]:  # Noise could make it negative.
+                moved = tf.where(moved < 0, others[position], moved)
+            others[position] = moved
         weights = ModelWeights(
             tf.nest.pack_sequence_as(weights.trainable, trainable),
             tf.nest.pack_sequence_as(weights.non_trainable, others),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -18,6 +19,7 @@ from tff_secagg.processes.functional import WithVariables
 from tff_secagg.processes.typed import Hparams, Model, Optimizer
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
+Constraint: TypeAlias = Callable[[tf.Tensor], tf.Tensor] | None
 
 
 class LocalResult(NamedTuple):
@@ -73,6 +75,20 @@ class LocalModel:
             and (variable.dtype.is_floating or variable.dtype.is_integer)
         ]
 
+    def assigned_positions(self) -> list[int]:
+        """Positions of the weights that ``model_fn`` set or loaded after making them.
+
+        In a graph, that has no effect on the values that they start with.
+        """
+        return [
+            position
+            for position, variable in enumerate(tf.nest.flatten(self.weights))
+            if any(
+                user.type.startswith("Assign") and user is not variable.initializer
+                for user in variable.handle.consumers()
+            )
+        ]
+
     def train(
         self,
         start: ModelWeights,
@@ -95,7 +111,8 @@ class LocalModel:
                     output = self.model.forward_pass(batch, training=True)
                 gradients = tape.gradient(output.loss, variables)
                 state, stepped = optimizer.next(carried[0], variables, gradients)
-                tf.nest.map_structure(lambda v, w: v.assign(w), variables, stepped)
+                for variable, value in zip(variables, stepped, strict=True):
+                    variable.assign(constrained(variable.constraint, value))
                 return state, carried[1] + _count_examples(output)
 
             _, examples = dataset.reduce((state, tf.zeros([], tf.int64)), step)
@@ -125,6 +142,11 @@ class LocalModel:
 
     def _assign(self, weights: ModelWeights) -> None:
         tf.nest.map_structure(lambda v, w: v.assign(w), self.weights, weights)
+
+
+def constrained(constraint: Constraint, value: tf.Tensor) -> tf.Tensor:
+    """Apply a variable's constraint, as Keras does after each step."""
+    return value if constraint is None else constraint(value)
 
 
 def _built(model_fn: Model) -> tff.learning.models.VariableModel:

@@ -27,7 +27,6 @@ from tff_secagg.processes.typed import (
 from tff_secagg.processes.vertical_steps import ModelState, ServerStep, TrainedModel
 from tff_secagg.support import checks, limits
 
-ACTIVATION_BOUND = 2**10
 _MOST_ROWS = 2**31 - 1  # Unlike other batches, this one is made at its full size.
 
 
@@ -82,7 +81,7 @@ def build_vertical_learning(
             It fixes the owners and the shapes, the batch size included: at most
             10,000 owners and 2³¹ − 1 rows.
         aggregator: An unweighted ``tff.aggregators`` factory that sums; by default
-            ``fixed_point_sum(1024)``.
+            ``fixed_point_sum()``, which clips nothing.
 
     Returns:
         A `VerticalProcess`.
@@ -113,7 +112,7 @@ def build_vertical_learning(
     """
     check_optimizer("optimizer", optimizer)
     if aggregator is None:
-        aggregator = fixed_point_sum(ACTIVATION_BOUND)
+        aggregator = fixed_point_sum()
     if not isinstance(aggregator, tff.aggregators.UnweightedAggregationFactory):
         raise InputError(
             "aggregator must be an unweighted factory that sums, such as "

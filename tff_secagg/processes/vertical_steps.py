@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.errors import InputError
-from tff_secagg.processes.checks import check_model_fn
+from tff_secagg.processes.checks import check_model_fn, check_usual_training
+from tff_secagg.processes.local import constrained
 from tff_secagg.processes.typed import KerasModelFn, Loss, Optimizer
 
 _Result = TypeVar("_Result")
@@ -56,6 +57,7 @@ class TrainedModel:
             raise InputError(
                 f"{self._name} returned a {type(model).__name__}, not a Keras model."
             )
+        check_usual_training(model)
         try:
             model(tf.zeros(self._input_shape), training=False)
         except (ValueError, tf.errors.InvalidArgumentError) as error:
@@ -139,5 +141,5 @@ class TrainedModel:
             return ModelState([tf.identity(v) for v in model.weights], state.optimizer)
         optimizer, values = self._optimizer.next(state.optimizer, variables, gradients)
         for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+            variable.assign(constrained(variable.constraint, value))
         return ModelState([tf.identity(v) for v in model.weights], optimizer)

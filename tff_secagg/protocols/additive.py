@@ -12,6 +12,7 @@ from tff_secagg.crypto.packing import Array
 from tff_secagg.crypto.prg import SEED_BYTES, new_seed
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.binding import BoundClient
 from tff_secagg.protocols.bulk import Bulk, Rows
 from tff_secagg.protocols.costs import Cost, PhaseCost
 from tff_secagg.protocols.layout import Vector
@@ -20,8 +21,6 @@ from tff_secagg.protocols.release import RELEASE, Leader, ShareHolder, release_s
 from tff_secagg.protocols.wire import HEADER, UPLOAD, Message
 from tff_secagg.support import limits
 from tff_secagg.support.checks import store, whole_number
-
-_SEED = struct.Struct(f"{SEED_BYTES}s")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Additive(Protocol):
 
     closing_phases = (RELEASE,)
     reusable_batches = True
+    _binds_broadcast = True
 
     def __post_init__(self) -> None:
         store(self, servers=whole_number("servers", self.servers, 2, limits.SERVERS))
@@ -75,49 +75,56 @@ class Additive(Protocol):
         )
 
 
-def _key(round: Round, seed: bytes, client: str, helper: str) -> bytes:
-    return round.derive(seed, "share", client, helper)
+def _key(round: Round, body: bytes, client: str, helper: str) -> bytes:
+    """Derives a key from the helper's upload: a seed, and the broadcast's digest."""
+    return round.derive(body, "share", client, helper)
 
 
-def _share(round: Round, seed: bytes, client: str, helper: str) -> Vector:
-    return round.layout.expand(_key(round, seed, client, helper))
+def _share(round: Round, body: bytes, client: str, helper: str) -> Vector:
+    return round.layout.expand(_key(round, body, client, helper))
 
 
-class _Client(Client):
+class _Client(BoundClient):
     def upload(self, vector: Vector) -> list[Message]:
         leader, *helpers = self.round.servers
         messages = []
         for helper in helpers:
             seed = new_seed()
-            vector -= _share(self.round, seed, self.name, helper)
+            vector -= _share(self.round, seed + self.digest, self.name, helper)
             messages.append(self.message(helper, UPLOAD, seed))
         return [*messages, self.message(leader, UPLOAD, vector)]
 
 
 class _Helper(ShareHolder):
     def read_upload(self, message: Message) -> Vector:
-        wire.expect_size(message.body, SEED_BYTES)
+        wire.expect_size(self.split(message)[0], SEED_BYTES)
         return _share(self.round, bytes(message.body), message.sender, self.name)
 
 
 class _Bulk(Bulk):
-    def upload(self, clients: Sequence[int], rows: Rows) -> dict[str, Array]:
+    def upload(
+        self, clients: Sequence[int], rows: Rows, digest: bytes
+    ) -> dict[str, Array]:
         payloads = {}
         for helper in self.round.servers[1:]:
-            payloads[helper], seeds = self.messages(clients, helper, SEED_BYTES)
+            payloads[helper], bodies = self.messages(
+                clients, helper, SEED_BYTES, digest
+            )
             drawn = b"".join([new_seed() for _ in clients])
-            seeds[:] = np.frombuffer(drawn, np.uint8).reshape(seeds.shape)
-            shares = self._shares(clients, helper, seeds)
+            bodies[:, :SEED_BYTES] = np.frombuffer(drawn, np.uint8).reshape(
+                -1, SEED_BYTES
+            )
+            shares = self._shares(clients, helper, bodies)
             for block, own, share in zip(self.blocks, rows, shares, strict=True):
                 block.ring.subtract(own, share)
-        return payloads | super().upload(clients, rows)
+        return payloads | super().upload(clients, rows, digest)
 
     def read(self, clients: Sequence[int], server: str, bodies: Array) -> Rows:
         if server == self.round.servers[0]:
             return super().read(clients, server, bodies)
         return self._shares(clients, server, bodies)
 
-    def _shares(self, clients: Sequence[int], helper: str, seeds: Array) -> Rows:
-        names, each = map(wire.client_name, clients), _SEED.iter_unpack(seeds.tobytes())
-        pairs = zip(each, names, strict=True)
-        return self.expand([_key(self.round, s, name, helper) for (s,), name in pairs])
+    def _shares(self, clients: Sequence[int], helper: str, bodies: Array) -> Rows:
+        each = struct.iter_unpack(f"{bodies.shape[1]}s", bodies.tobytes())
+        pairs = zip(each, map(wire.client_name, clients), strict=True)
+        return self.expand([_key(self.round, b, name, helper) for (b,), name in pairs])

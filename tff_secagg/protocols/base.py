@@ -59,6 +59,7 @@ class Protocol(abc.ABC):
     setup_phases: tuple[str, ...] = ()
     closing_phases: tuple[str, ...] = ()
     reusable_batches: bool = False
+    _binds_broadcast = False  # Whether its parties are those of `binding`.
 
     @abc.abstractmethod
     def client(self, round: Round, name: str) -> Client:
@@ -164,6 +165,7 @@ class Round:
         clients: The positions of the invited clients, in ascending order.
         min_clients: The fewest contributors whose sum may be released.
         stage: Which of a computation's successive sums this is.
+        broadcasts: Whether clients have received a broadcast by the time they upload.
 
     Attributes:
         servers: The servers' names.
@@ -185,11 +187,15 @@ class Round:
         clients: Sequence[int],
         min_clients: int,
         stage: int = 0,
+        broadcasts: bool = False,
     ) -> None:
         self.protocol = protocol
         self.clients = tuple(clients)
         self.min_clients = min_clients
         self.stage = stage
+        self._digest_bytes = wire.DIGEST_BYTES * (
+            broadcasts and protocol._binds_broadcast
+        )
         self.layout = protocol.layout(segments, len(self.clients))
         self.servers = tuple(map(wire.server_name, range(protocol.servers)))
         self._phases = _CODES | {p: code for code, p in enumerate(protocol.phases)}

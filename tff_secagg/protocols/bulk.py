@@ -60,19 +60,23 @@ class Bulk:
         return rows
 
     def messages(
-        self, clients: Sequence[int], server: str, length: int
+        self, clients: Sequence[int], server: str, size: int, digest: bytes
     ) -> tuple[Array, Array]:
-        """Returns the clients' payloads for a server, and their unwritten bodies."""
+        """Returns payloads, and their bodies: ``size`` unwritten bytes and a digest."""
+        length = size + len(digest)
         payloads = np.empty((len(clients), HEADER.size + length), np.uint8)
+        payloads[:, HEADER.size + size :] = np.frombuffer(digest, np.uint8)
         header = self.round.header(wire.client_name(0), server, UPLOAD, length)
         payloads[:, : HEADER.size] = np.frombuffer(header, np.uint8)
         payloads[:, wire.SENDER].view("<u4")[:, 0] = clients
         return payloads, payloads[:, HEADER.size :]
 
-    def upload(self, clients: Sequence[int], rows: Rows) -> dict[str, Array]:
+    def upload(
+        self, clients: Sequence[int], rows: Rows, digest: bytes
+    ) -> dict[str, Array]:
         """Returns each server's payloads in the order of sending. It uses up rows."""
         server, size = self.round.servers[0], self.round.layout.packed_size
-        payloads, bodies = self.messages(clients, server, size)
+        payloads, bodies = self.messages(clients, server, size, digest)
         for block, values in zip(self.blocks, rows, strict=True):
             block.ring.pack_into(values, bodies[:, block.packed])
         return {server: payloads}

@@ -239,8 +239,10 @@ class Server(Party):
         self._add(self._pending.pop(wire.client_name(client)))
         self.contributors.add(client)
 
-    def _commit_many(self, clients: Iterable[int], total: Vector) -> None:
-        """Adds the sum of these clients' accepted uploads."""
+    def _commit_many(
+        self, clients: Iterable[int], total: Vector, digest: bytes
+    ) -> None:
+        """Adds the sum of these clients' accepted uploads, which end in ``digest``."""
         self._add(total)
         self.contributors.update(clients)
 

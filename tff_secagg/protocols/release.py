@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Round
+from tff_secagg.protocols.binding import MIXED, BoundServer
 from tff_secagg.protocols.costs import PhaseCost
 from tff_secagg.protocols.layout import Vector
-from tff_secagg.protocols.parties import Server
 from tff_secagg.protocols.wire import HEADER, Message
 
 RELEASE = "release"
@@ -18,7 +18,7 @@ def release_step(holders: int, packed: int, clients: int) -> PhaseCost:
     return PhaseCost(RELEASE, between_servers=(holders * request, holders * reply))
 
 
-class ShareHolder(Server):
+class ShareHolder(BoundServer):
     """A server that releases its sum once, over exactly the clients that it holds."""
 
     def receive(self, message: Message) -> list[Message]:
@@ -29,10 +29,12 @@ class ShareHolder(Server):
             raise ValueError("it asks for a sum over another set of clients")
         if len(self.contributors) < round.min_clients:
             raise ValueError("it asks for a sum over fewer than min_clients")
+        if len(self.digests) > 1:
+            raise ValueError(MIXED)
         return [self.message(message.sender, RELEASE, self.sum)]
 
 
-class Leader(Server):
+class Leader(BoundServer):
     """The holder of an additive share that asks for the others, and adds them."""
 
     def __init__(self, round: Round, name: str) -> None:
@@ -41,6 +43,7 @@ class Leader(Server):
 
     def begin(self, phase: str) -> list[Message]:
         self.round.require_clients(len(self.contributors))
+        self.require_one_broadcast()
         clients = wire.pack_subset(self.contributors, self.round.clients)
         return [self.message(h, RELEASE, clients) for h in self.round.servers[1:]]
 

@@ -13,6 +13,7 @@ from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.binding import BoundClient
 from tff_secagg.protocols.costs import Cost, PhaseCost
 from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.parties import Cheat, Client, Server
@@ -54,6 +55,7 @@ class Threshold(Protocol):
     setup_phases = (QUORUM,)
     closing_phases = (AGREE, RELEASE)
     reusable_batches = True
+    _binds_broadcast = True
 
     def __post_init__(self) -> None:
         servers = whole_number("servers", self.servers, 2, limits.SERVERS)
@@ -103,7 +105,7 @@ class Threshold(Protocol):
         )
 
 
-class _Client(Client):
+class _Client(BoundClient):
     def upload(self, vector: Vector) -> list[Message]:
         servers, threshold = self.round.servers, self.round.protocol.servers_needed
         size = self.round.layout.packed_size

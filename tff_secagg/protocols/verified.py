@@ -13,6 +13,7 @@ from tff_secagg.crypto import field
 from tff_secagg.proofs.xof import SEED_BYTES
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.binding import BoundClient, BoundServer
 from tff_secagg.protocols.costs import Cost, PhaseCost, Work
 from tff_secagg.protocols.layout import Layout, Vector
 from tff_secagg.protocols.parties import Cheat, Client, Server
@@ -63,6 +64,7 @@ class Verified(Protocol):
     setup_phases = (KEY,)
     closing_phases = (RELEASE,)
     reusable_batches = True
+    _binds_broadcast = True
 
     def __post_init__(self) -> None:
         store(self, servers=whole_number("servers", self.servers, 2, limits.SERVERS))
@@ -127,8 +129,8 @@ def _layout(round: Round) -> ProvenLayout:
     return round.layout
 
 
-def _nonce(round: Round, client: str) -> bytes:
-    context = round.context("nonce", client, _layout(round).digest)
+def _nonce(round: Round, client: str, broadcast_digest: bytes) -> bytes:
+    context = round.context("nonce", client, _layout(round).digest) + broadcast_digest
     return hashlib.sha256(context).digest()[: proofs.NONCE_BYTES]
 
 
@@ -139,12 +141,12 @@ def _off_by_one(share: bytes, index: int) -> bytes:
     return elements.astype("<u8").tobytes() + share[-2 * SEED_BYTES :]
 
 
-class _Client(Client):
+class _Client(BoundClient):
     def upload(self, vector: Vector) -> list[Message]:
         return self._upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
 
     def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
-        layout, nonce = _layout(self.round), _nonce(self.round, self.name)
+        layout, nonce = _layout(self.round), _nonce(self.round, self.name, self.digest)
         # The layout has checked an honest client's claim already.
         upload = proofs.shard(layout.statement, layout.claim(vector), nonce, cheat=True)
         shares = list(upload.shares)
@@ -157,7 +159,7 @@ class _Client(Client):
         return [*helpers, leader]
 
 
-class _Verifier(Server):
+class _Verifier(BoundServer):
     """Queries each upload once, as it arrives, and keeps only the latest answers."""
 
     def __init__(self, round: Round, name: str) -> None:
@@ -174,7 +176,8 @@ class _Verifier(Server):
 
     def _parts(self, message: Message) -> tuple[memoryview, memoryview]:
         public = proofs.sizes(_layout(self.round).statement).public
-        return message.body[:public], message.body[public:]
+        body, _ = self.split(message)
+        return body[:public], body[public:]
 
     def read_upload(self, message: Message) -> Vector:
         layout, (_, share) = _layout(self.round), self._parts(message)
@@ -185,7 +188,8 @@ class _Verifier(Server):
         # Only a transcript's reader has no key: a round without it aborts in set-up.
         if message.phase != UPLOAD or self._key is None:
             return super()._dispatch(message)
-        layout, nonce = _layout(self.round), _nonce(self.round, message.sender)
+        layout = _layout(self.round)
+        nonce = _nonce(self.round, message.sender, self.split(message)[1])
         result = proofs.verify(
             layout.statement, self._index, self._key, nonce, *self._parts(message)
         )

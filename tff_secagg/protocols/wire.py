@@ -20,10 +20,11 @@ from tff_secagg.support import memory
 
 VERSION = 2
 SESSION_BYTES = 14
+DIGEST_BYTES = 32
 # A size that is a multiple of 8 keeps bodies aligned.
 HEADER = struct.Struct(f"<BB{SESSION_BYTES}sIIQ")
 SENDER = slice(16, 20)  # Its place in a header.
-UPLOAD, VERIFY, RETRIEVE = "upload", "verify", "retrieve"
+BROADCAST, UPLOAD, VERIFY, RETRIEVE = "broadcast", "upload", "verify", "retrieve"
 COLLECTOR = "collector"
 MAY_BE_KNOWN = (
     "The sum may be known: servers, alone or with others, may hold enough to finish it."

@@ -66,7 +66,7 @@ def _check_nothing_larger_is_plain(stages: Sequence[Stage], raw: set[Slot]) -> N
             raise InputError(
                 f"An Attack reaches only what is summed securely, and `{name}` is "
                 "aggregated in the clear. For a mean with no defence, use "
-                "secure_mean(zero=None, clip=None). Evaluate in another simulation."
+                "secure_mean(). Evaluate in another simulation."
             )
 
 

@@ -47,7 +47,7 @@ def take_turns(
     except tf.errors.OpError:
         return False
     if stage.broadcast:
-        batch.download_many(present, "broadcast", commons.payload)
+        batch.broadcast_many(present, commons.encoded)
     summed = [
         coarsened(as_array(stack), segment, shift) if shift else as_array(stack)
         for stack, segment, shift in zip(

@@ -13,12 +13,14 @@ from tff_secagg.errors import ExecutionError, RoundAborted
 from tff_secagg.executor import building, tensors
 from tff_secagg.executor.program import Values
 from tff_secagg.executor.runner import Runner
+from tff_secagg.executor.tensors import encode
 from tff_secagg.frontend.arguments import Arguments
 from tff_secagg.frontend.results import Leaf
 from tff_secagg.network import Report, Session
 from tff_secagg.plan import operations
 from tff_secagg.plan.nodes import Place, Slot
 from tff_secagg.plan.stages import Stage
+from tff_secagg.protocols.binding import Broadcast
 from tff_secagg.runtime import crowds, secure_terms
 from tff_secagg.runtime.attackers import raw_targets
 from tff_secagg.runtime.clients import ClientStage, Outcome
@@ -53,7 +55,8 @@ class Invocation:
         self._compiled, self._settings, self._workers = compiled, settings, workers
         self._arguments, self._enclosing = arguments, enclosing
         self._roster, self._needs_everyone = roster, needs_everyone
-        self._server = Runner(call, discreet=settings.strict)
+        self._server = Runner(call)
+        self._session: Session | None = None  # Of the latest stage.
         ids = (slot.id for slot in compiled.plan.arguments)
         self._values: Values = dict(zip(ids, arguments.server, strict=True))
         self.remaining: Sequence[int] = range(len(roster.ids))
@@ -89,7 +92,11 @@ class Invocation:
 
     def _serve(self, run: Callable[[Values, Runner], None]) -> None:
         start = time.perf_counter()
-        run(self._values, self._server)
+        try:
+            run(self._values, self._server)
+        except RoundAborted as error:  # An aggregator has withheld its result.
+            error.report = Report._combine(self._reports) if self._reports else None
+            raise
         self._server_seconds += time.perf_counter() - start
 
     def _leaf(self, slot: Slot, client: int | None) -> tf.Tensor:
@@ -112,7 +119,11 @@ class Invocation:
             stage.secure, totals, inputs.shifts, strict=True
         ):
             self._values[secure.term.result.id] = secure_terms.result(
-                secure, total, shift, len(report.contributors)
+                secure,
+                total,
+                shift,
+                len(report.contributors),
+                self._settings.min_clients,
             )
         for at, aggregator in enumerate(compiled.aggregators):
             state = None
@@ -142,8 +153,10 @@ class Invocation:
             },
             {index: self._arguments.clients[index] for index in indices},
             self._enclosing,
-            self._settings.strict,
         )
+        sent = [self._values[slot.id] for slot in stage.broadcast]
+        if any(tensor.dtype == tf.variant for tensor in sent):
+            inputs = replace(inputs, checksum=Broadcast(encode(sent)).checksum)
         shapes = [spec.smallest_shape for spec in specs]
         if self.remaining and any(spec.known_shape is None for spec in specs):
             shapes = self._workers.probe(compiled, inputs, self.remaining[0])
@@ -167,6 +180,7 @@ class Invocation:
     ) -> tuple[Session, list[Outcome]]:
         minimum = self._minimum(inputs.stage, compiled.stage)
         settings = replace(self._settings, min_clients=minimum)
+        earlier = self._session
         for _ in range(_ATTEMPTS):
             session = Session(
                 settings,
@@ -176,7 +190,10 @@ class Invocation:
                 stage=inputs.stage,
                 ids=self._roster.ids,
                 spread=self._workers.spread,
+                broadcasts=bool(compiled.stage.broadcast),
+                earlier=earlier,
             )
+            self._session = session
             try:
                 return session, self._workers.run(
                     compiled, inputs, session, self.remaining

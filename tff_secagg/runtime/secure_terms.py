@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_secagg.bridge.mark_types import NormBounded, Tag
+from tff_secagg.bridge.mark_types import NormBounded, RangeBinds, Tag
 from tff_secagg.errors import InputError
 from tff_secagg.executor.program import Values
 from tff_secagg.executor.tensors import Array, as_array, as_tensor
@@ -85,6 +85,7 @@ def check_provable(stages: Sequence[Stage]) -> None:
             "merged. Run it as it was defined, not compiled to another form."
         )
     for stage in stages:
+        _check_updates_are_bound(stage)
         bounded = [s.term for s in stage.secure if s.term.value.tag is Tag.BOUNDED]
         makers = {term.value.maker for term in bounded}
         names = ", ".join(term.name for term in bounded)
@@ -103,6 +104,31 @@ def check_provable(stages: Sequence[Stage]) -> None:
             )
 
 
+def _check_updates_are_bound(stage: Stage) -> None:
+    """Refuse floats whose proof would hold, and yet let a cheater send any update."""
+    # Around a norm-bounded sum, a further clipping needs no proof of its own.
+    proven = [s for s in stage.secure if s.term.value.tag is Tag.BOUNDED]
+    enclosing = any(RangeBinds(False) in secure.marks for secure in proven)
+    unbound = []
+    for secure in stage.secure:
+        value = secure.term.value
+        if value.tag is not None:
+            continue
+        if RangeBinds(False) in secure.marks and not enclosing:
+            unbound.append(secure.term)
+        # Aggregators from elsewhere say nothing, but their integers go back to floats.
+        is_vector = value.tensor.known_shape != ()
+        if is_vector and value.encodes and RangeBinds(True) not in secure.marks:
+            unbound.append(secure.term)
+    if unbound:
+        raise InputError(
+            f"`{unbound[0].name}` has no proven norm, so a client that cheats would "
+            "pass with an update of any length. Aggregate it with verified_mean or "
+            "private_mean. To bound each element instead, use fixed_point_sum(bound), "
+            "with no clipping or weights."
+        )
+
+
 def coarsened(values: Array, segment: Segment, shift: int) -> Array:
     """Drop the low bits of y in y + B. Rounding towards zero keeps the norm bound."""
     bound = segment.largest // 2
@@ -112,9 +138,11 @@ def coarsened(values: Array, segment: Segment, shift: int) -> Array:
 
 
 def result(
-    secure: SecureTerm, total: Array, shift: int, contributors: int
+    secure: SecureTerm, total: Array, shift: int, contributors: int, min_clients: int
 ) -> tf.Tensor:
     spec = secure.term.result.tensor
+    if secure.term.value.tag is Tag.MINIMUM:
+        return as_tensor(min(min_clients, contributors), spec)
     if secure.term.value.tag is Tag.ONE:
         # Offsets are removed by this count, so a cheater must have no say in it.
         return as_tensor(contributors, spec)

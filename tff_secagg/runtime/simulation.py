@@ -20,8 +20,8 @@ from tff_secagg.frontend.arguments import Arguments
 from tff_secagg.network import Dropout, Hook, Network, Report
 from tff_secagg.network.attack import Attack
 from tff_secagg.network.settings import count_clients
-from tff_secagg.plan.audit import Audit
-from tff_secagg.protocols import Additive, Protocol
+from tff_secagg.plan.audit import Audit, replacement
+from tff_secagg.protocols import Additive, Plaintext, Protocol
 from tff_secagg.runtime.compiled import Compiled, compiled
 from tff_secagg.runtime.invocation import Invocation
 from tff_secagg.runtime.roster import Roster
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class LeakWarning(UserWarning):
     """A computation sends clients' values to the server outside a secure sum.
 
-    It is warned once for each computation. ``strict=True`` refuses instead.
+    With ``strict=False`` it is warned once for each computation, which then runs.
 
     Example:
         >>> import warnings, tff_secagg as sa
@@ -52,6 +52,7 @@ class _PerThread(threading.local):
         self.open: list[contextlib.AbstractContextManager[object]] = []
         self.roster: Roster | None = None
         self.undisturbed = False
+        self.branch: Simulation | None = None
         self.adapt: Callable[[tff.Computation], tff.Computation] | None = None
 
 
@@ -78,7 +79,6 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
     ) -> None:
         self.settings = settings
         self.rounds: list[Report] = []
-        # Each is shown what a call will release, just before it runs.
         self._observers: list[Callable[[Audit], None]] = []
         self._cluster = None
         if cluster is not None:
@@ -86,6 +86,8 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             from tff_secagg.runtime.dask.cluster import Cluster
 
             self._cluster = Cluster(cluster)
+        self._trunk: Simulation | None = None
+        self._branches: list[Simulation] = []
         self._first_call = 0
         self._calls: dict[str, int] = {}
         self._warned: set[str] = set()
@@ -129,6 +131,10 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
     def invoke(self, comp: tff.Computation, arg: object) -> object:
         """Run a computation. TFF calls this."""
         process_wide.refuse_if_forked()
+        branches = list(self._branches)
+        # A thread without a branch may be one that an experiment has started.
+        if self._thread.branch or len(branches) == 1:
+            return (self._thread.branch or branches[0]).invoke(comp, arg)
         if self._thread.adapt is not None:
             comp = self._thread.adapt(comp)
         settings, signature = self.settings, comp.type_signature
@@ -157,13 +163,19 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             roster=roster,
             needs_everyone=needs_everyone,
         )
-        for observe in self._observers:
-            observe(program.audit)
+        for simulation in self, *branches:
+            for observe in list(simulation._observers):
+                observe(program.audit)
         leaves = invocation.run()
-        self.rounds += invocation.reports()
+        self._add_reports(invocation.reports())
         return results.to_python(
             signature.result, leaves, clients, frozenset(invocation.remaining)
         )
+
+    def _add_reports(self, reports: list[Report]) -> None:
+        self.rounds += reports
+        if self._trunk is not None:
+            self._trunk._add_reports(reports)
 
     def _workers(self, program: Compiled) -> Workers:
         if self._cluster is None:
@@ -174,10 +186,12 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
 
     def _admit(self, program: Compiled, needs_everyone: bool) -> None:
         leaks = program.audit.leaks
-        if self.settings.strict and leaks:
+        hides = not isinstance(self.settings.protocol, Plaintext)
+        if self.settings.strict and hides and leaks:
+            listed = "".join(f"\n  {leak}. {replacement(leak)}" for leak in leaks)
             raise LeakError(
-                "strict=True refuses this computation, since clients' values leave "
-                f"them outside a secure sum:{_listed(leaks)}"
+                "In this computation, clients' values leave them outside a secure sum:"
+                f"{listed}\nTo run it all the same, give simulate strict=False."
             )
         if needs_everyone and self.settings.dropout is not None:
             raise InputError(
@@ -186,7 +200,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
                 "value in client_state, which gives such a client None."
             )
         at_server = [leak for leak in leaks if leak.stage is not None]
-        if at_server and program.key not in self._warned:
+        if at_server and hides and program.key not in self._warned:
             warnings.warn(
                 "This computation shows the server clients' values in the clear, "
                 f"outside a secure sum:{_listed(at_server)}",
@@ -243,6 +257,41 @@ def _listed(leaks: Iterable[object]) -> str:
 
 
 @contextlib.contextmanager
+def branched(trunk: Simulation) -> Iterator[Simulation]:
+    """Run this thread's calls in a copy, with its own settings, counts and reports.
+
+    So experiments in other threads do not disturb one. The trunk gets its reports too.
+    """
+    branch = Simulation(trunk.settings)
+    branch._trunk, branch._cluster, branch._warned = (
+        trunk,
+        trunk._cluster,
+        trunk._warned,
+    )
+    branch._observers += trunk._observers
+    outer, trunk._thread.branch = trunk._thread.branch, branch
+    trunk._branches.append(branch)
+    try:
+        with branch:
+            yield branch
+    finally:
+        trunk._branches.remove(branch)
+        trunk._thread.branch = outer
+
+
+@contextlib.contextmanager
+def observed_by(
+    simulation: Simulation, observe: Callable[[Audit], None]
+) -> Iterator[None]:
+    """Show ``observe`` what each call will release, just before it runs."""
+    simulation._observers.append(observe)
+    try:
+        yield
+    finally:
+        simulation._observers.remove(observe)
+
+
+@contextlib.contextmanager
 def attended_by(simulation: Simulation, roster: Roster) -> Iterator[None]:
     """Tell a simulation who the clients of this thread's next calls are."""
     outer, simulation._thread.roster = simulation._thread.roster, roster
@@ -285,7 +334,7 @@ def simulate(
     *,
     min_clients: int = 3,
     dropout: Dropout | None = None,
-    strict: bool = False,
+    strict: bool = True,
     transcript: bool = False,
     default_num_clients: int = 0,
     cluster: distributed.Client | None = None,
@@ -302,8 +351,8 @@ def simulate(
         protocol: How secure sums are computed.
         min_clients: The parties unmask no sum over fewer clients. 0 allows any cohort.
         dropout: Which clients or servers vanish.
-        strict: Refuse any computation in which `audit` finds a leak, and keep
-            TensorFlow's messages, which can quote a client's values, out of errors.
+        strict: Refuse any computation in which `audit` finds a leak. `Plaintext` hides
+            nothing, and so refuses nothing.
         transcript: Keep every message in the reports. This takes a lot of memory.
         default_num_clients: The cohort of a call that has no client-placed argument.
         cluster: A ``dask.distributed.Client`` on whose workers the clients run.

@@ -24,6 +24,8 @@ from tff_secagg.plan.nodes import Slot
 from tff_secagg.plan.operations import Slices
 from tff_secagg.plan.stages import Stage
 from tff_secagg.protocols import Segment
+from tff_secagg.protocols.binding import Broadcast
+from tff_secagg.protocols.wire import BROADCAST
 from tff_secagg.runtime import slices
 from tff_secagg.runtime.attackers import tamper, tamper_integers
 from tff_secagg.runtime.secure_terms import coarsened
@@ -45,6 +47,7 @@ class StageInputs:
     Attributes:
         server: The values that the server broadcasts, or uses beside the clients.
         arguments: The client-placed arguments that this stage loads, by index.
+        checksum: The broadcast's, if it holds a dataset. Each encoding of one differs.
         segments: What the protocol sums, one for each secure term.
         shifts: How many low bits each of those loses so that it can be proven.
         shapes_from: The client that settled their shapes, if their types left any open.
@@ -58,7 +61,7 @@ class StageInputs:
     server: Values
     arguments: Mapping[int, ClientValues]
     enclosing: Enclosing
-    discreet: bool
+    checksum: bytes | None = None
     segments: Sequence[Segment] = ()
     shifts: Sequence[int] = ()
     shapes_from: int | None = None
@@ -78,8 +81,8 @@ class Commons:
         self.nested_reports: dict[tuple[int, int], list[Report]] = {}
 
     @cached_property
-    def payload(self) -> bytes:
-        return tensors.encode(self.broadcast)
+    def encoded(self) -> Broadcast:
+        return Broadcast(tensors.encode(self.broadcast), self.inputs.checksum)
 
     def reading(self, client: int, argument: int) -> AbstractContextManager[None]:
         """Return the context in which to read and copy a client's argument."""
@@ -120,7 +123,6 @@ class Turn(Runner):
             call=inputs.call,
             client=client,
             stage=inputs.stage,
-            discreet=inputs.discreet,
             commons=commons,
             batch=batch,
             values={**inputs.server, **kept},
@@ -129,8 +131,12 @@ class Turn(Runner):
     def download(self) -> None:
         """Receive the broadcast, as the hooks leave it."""
         commons, slots = self.commons, self.commons.stage.broadcast
-        arrived = self._carry("broadcast", commons.broadcast, slots, commons.payload)
-        self.values.update(zip((slot.id for slot in slots), arrived, strict=True))
+        values = commons.broadcast
+        if self.batch is not None and slots:
+            arrived = self.batch.broadcast(self.client, commons.encoded)
+            if arrived is not commons.encoded.payload:
+                values = self._decoded(BROADCAST, arrived, slots)
+        self.values.update(zip((slot.id for slot in slots), values, strict=True))
 
     def work(self, program: Program) -> None:
         program.run(self.values, self)
@@ -208,19 +214,21 @@ class Turn(Runner):
         phase: str,
         values: list[tf.Tensor],
         slots: Sequence[Slot],
-        payload: bytes | None = None,
         up: bool = False,
     ) -> list[tf.Tensor]:
         """Send values to or from the server in the clear, and return what arrives."""
         if self.batch is None or not slots:
             return values
-        payload = payload or tensors.encode(values)
+        payload = tensors.encode(values)
         deliver = self.batch.send_plain if up else self.batch.download
         arrived = deliver(self.client, phase, payload)
+        return values if arrived is payload else self._decoded(phase, arrived, slots)
+
+    def _decoded(
+        self, phase: str, arrived: bytes | None, slots: Sequence[Slot]
+    ) -> list[tf.Tensor]:
         if arrived is None:
             raise Vanished
-        if arrived is payload:
-            return values
         specs = [slot.spec for slot in slots]
         return tensors.decode(arrived, specs, f"The {phase} message of {self}")
 

@@ -14,7 +14,6 @@ from tff_secagg.crypto.ring import Ring
 from tff_secagg.errors import InputError
 from tff_secagg.sharefiles.models import Array
 from tff_secagg.sharefiles.share import (
-    FORMAT_VERSION,
     Share,
     check_version,
     share_from_header,
@@ -25,9 +24,9 @@ _PREFIX = struct.Struct("<8sHIQ")  # Magic, version, bytes of header, bytes of v
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def mask(size: int) -> Array:
-    """Return values that are uniform modulo 2⁶⁴, and so in every narrower lane."""
-    return Ring(2**64).random(size).view(np.int64)
+def mask(like: Array) -> Array:
+    """Return uniform bits, which are uniform in a lane of any width."""
+    return Ring(2**64).random(like.size).view(np.int64).reshape(like.shape)
 
 
 def encode(share: Share) -> bytes:
@@ -37,7 +36,7 @@ def encode(share: Share) -> bytes:
         part.astype(share.run.lane(layer)).tobytes()
         for layer, part in share.run.encoding.parts(share.values)
     )
-    prefix = _PREFIX.pack(MAGIC, FORMAT_VERSION, len(header), len(values))
+    prefix = _PREFIX.pack(MAGIC, share.version, len(header), len(values))
     content = prefix + header + values
     return content + hashlib.sha256(content).digest()
 
@@ -49,14 +48,16 @@ def decode(path: Path, content: bytes) -> Share:
     except ValueError:
         raise InputError(f"{path} has a damaged header.") from None
     run = share.run
+    width = 2 if share.version == 2 else 1
     if run is None or len(lanes) != sum(
-        layer.size * run.lane(layer).itemsize for layer in run.encoding.layout
+        layer.size * width * run.lane(layer).itemsize for layer in run.encoding.layout
     ):
         raise InputError(f"{path} has a header that does not match its values.")
-    values, offset = np.empty(run.encoding.size, np.int64), 0
+    values, offset = run.encoding.empty(), 0
     for layer, part in run.encoding.parts(values):
-        part[:] = np.frombuffer(lanes, run.lane(layer), layer.size, offset)
-        offset += layer.size * run.lane(layer).itemsize
+        read = np.frombuffer(lanes, run.lane(layer), part.size, offset)
+        part[:] = read.reshape(part.shape)
+        offset += read.nbytes
     return dataclasses.replace(share, values=values)
 
 

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tff_secagg.errors import InputError
+from tff_secagg.sharefiles import wide
 from tff_secagg.sharefiles.models import Array
 
-DEFAULT_SCALE = 2**10
-DEFAULT_CLAMP = 8
-_MAX_ENCODED = 2**38
+TEXT_SCALE = 2**10
+TEXT_RANGE = 8
+MAX_ENCODED = 2**38
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +66,23 @@ def check_same_layout(found: Layers, source: str, wanted: Layers, other: str) ->
 class Encoding:
     """Each value times ``scale``, rounded with ties to even, layer after layer.
 
-    Floats are clamped to ±``clamp`` first. Integers, such as BatchNorm's counter, are
-    never clamped.
+    Attributes:
+        scale: None for the numbers of `wide`, which need no choice of scale.
+        clamp: The largest magnitude of a float.
     """
 
     layout: Layers
-    scale: float = DEFAULT_SCALE
-    clamp: float = DEFAULT_CLAMP
+    scale: float | None
+    clamp: float
 
     def __post_init__(self) -> None:
-        if not (self.scale >= 1 and 1 <= self.scale * self.clamp <= _MAX_ENCODED):
+        if self.scale is None:
+            if not 0 < self.clamp <= wide.LIMIT:
+                raise InputError(
+                    f"clamp must be above 0 and at most 2^42, not {self.clamp:g}."
+                )
+            return
+        if not (self.scale >= 1 and 1 <= self.scale * self.clamp <= MAX_ENCODED):
             raise InputError(
                 f"The scale must be at least 1, and scale × clamp from 1 to 2^38, not "
                 f"{self.scale:g} × {self.clamp:g}."
@@ -91,8 +99,14 @@ class Encoding:
         return sum(layer.size for layer in self.layout)
 
     def limit(self, layer: Layer) -> int:
-        """Return the largest magnitude of an encoded value in this layer."""
-        return _MAX_ENCODED if layer.integer else round(self.scale * self.clamp)
+        """Return the largest magnitude in this layer: encoded, or a wide whole part."""
+        if self.scale is None:
+            return wide.LIMIT
+        return MAX_ENCODED if layer.integer else round(self.scale * self.clamp)
+
+    def empty(self) -> Array:
+        """Return a vector to fill."""
+        return np.empty(self.size if self.scale else (self.size, 2), np.int64)
 
     def parts(self, values: Array) -> Iterator[tuple[Layer, Array]]:
         """Yield each layer with a view of its part of ``values``."""
@@ -101,25 +115,39 @@ class Encoding:
             yield layer, values[start : start + layer.size]
             start += layer.size
 
-    def encode(self, model: Mapping[str, Array], source: str) -> tuple[Array, int]:
-        """Return the vector, and the number of values that were clamped."""
-        values, clamped = np.empty(self.size, np.int64), 0
+    def encode(
+        self, model: Mapping[str, Array], source: str, *, clamps: bool
+    ) -> tuple[Array, int]:
+        """Return the vector, and the number of floats that were clamped, if any may."""
+        values, clamped = self.empty(), 0
         for layer, part in self.parts(values):
             weights = model[layer.name].astype(np.float64).ravel()
+            place = f"{source}: layer {layer.name!r}"
             if bad := np.count_nonzero(~np.isfinite(weights)):
                 raise InputError(
-                    f"{source}: layer {layer.name!r} holds NaN or infinite weights "
-                    f"({bad:,} of {layer.size:,})."
+                    f"{place} holds NaN or infinite weights ({bad:,} of "
+                    f"{layer.size:,})."
                 )
-            if not layer.integer:
-                clamped += int(np.count_nonzero(np.abs(weights) > self.clamp))
+            if layer.integer:
+                most = int(MAX_ENCODED / self.scale if self.scale else wide.LIMIT)
+                if np.abs(weights).max(initial=0) > most:
+                    raise InputError(
+                        f"{place} holds integers beyond ±{most:,}, the most at this "
+                        "scale."
+                    )
+            elif beyond := int(np.count_nonzero(np.abs(weights) > self.clamp)):
+                if not clamps:
+                    raise InputError(
+                        f"{place} holds values beyond ±{self.clamp:g} ({beyond:,} of "
+                        f"{layer.size:,}), which these shares cannot hold. Give "
+                        "`clamp=` to set the range and cut off what lies outside it."
+                    )
+                clamped += beyond
                 weights.clip(-self.clamp, self.clamp, out=weights)
-            elif np.abs(weights).max(initial=0) * self.scale > _MAX_ENCODED:
-                raise InputError(
-                    f"{source}: layer {layer.name!r} holds integers beyond "
-                    f"±{int(_MAX_ENCODED / self.scale):,}, the most at this scale."
-                )
-            part[:] = np.rint(weights * self.scale)
+            if self.scale is None:
+                part[:] = wide.from_floats(weights)
+            else:
+                part[:] = np.rint(weights * self.scale)
         return values, clamped
 
     def decode(
@@ -128,11 +156,27 @@ class Encoding:
         """Return ``total / divisor`` with the names, shapes and types of ``like``."""
         decoded = {}
         for layer, part in self.parts(total):
-            values = part / (self.scale * divisor)
-            values = np.rint(values).astype(np.int64) if layer.integer else values
+            if self.scale:
+                values = part / (self.scale * divisor)
+            elif layer.integer and divisor == 1:
+                values = part[:, 1]  # It may be too long for a float.
+            else:
+                values = wide.to_floats(part) / divisor
+            if layer.integer and values.dtype.kind == "f":
+                values = np.rint(values).astype(np.int64)
             fitted = _narrowed(values, like[layer.name].dtype)
             decoded[layer.name] = fitted.reshape(layer.shape)
         return decoded
+
+
+def add(one: Array, other: Array) -> Array:
+    """Add two vectors of either kind."""
+    return wide.add(one, other) if one.ndim == 2 else one + other
+
+
+def subtract(one: Array, other: Array) -> Array:
+    """Subtract two vectors of either kind."""
+    return wide.subtract(one, other) if one.ndim == 2 else one - other
 
 
 def _narrowed(values: Array, dtype: np.dtype[np.generic]) -> Array:

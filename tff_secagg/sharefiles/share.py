@@ -15,7 +15,7 @@ from tff_secagg.sharefiles.encoding import Encoding, Layer
 from tff_secagg.sharefiles.models import Array
 from tff_secagg.support import checks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SERVER_NAMES = string.ascii_uppercase
 MAX_CLIENTS = 2**20
 
@@ -38,6 +38,8 @@ class Run:
 
     def lane(self, layer: Layer) -> np.dtype[np.generic]:
         """Return the integer type whose wrap-around is this layer's modulus."""
+        if self.encoding.scale is None:
+            return np.dtype("<i8")  # Two of them, the fraction first.
         fits = self.clients * self.encoding.limit(layer) < 2**31
         return np.dtype("<i4" if fits else "<i8")
 
@@ -58,9 +60,14 @@ class Share:
     splits: Mapping[int, str | None]
     values: Array = dataclasses.field(repr=False)
 
+    @property
+    def version(self) -> int:
+        """The earliest version of the format that can hold it. Wide numbers need 2."""
+        return 2 if self.run and self.run.encoding.scale is None else 1
+
     def header(self) -> dict[str, object]:
         return {
-            "format": FORMAT_VERSION,
+            "format": self.version,
             "run": self.run and dataclasses.asdict(self.run),
             "server": self.server,
             "splits": {str(client): name for client, name in self.splits.items()},
@@ -69,10 +76,10 @@ class Share:
 
 
 def check_version(path: Path, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has version {version} of the share format, and this tff_secagg "
-            f"reads version {FORMAT_VERSION}. Upgrade it."
+            f"reads up to version {FORMAT_VERSION}. Upgrade it."
         )
 
 

@@ -9,13 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tff_secagg.errors import InputError
-from tff_secagg.sharefiles import binary_format, text_format
+from tff_secagg.sharefiles import binary_format, text_format, wide
 from tff_secagg.sharefiles.encoding import (
-    DEFAULT_CLAMP,
-    DEFAULT_SCALE,
+    MAX_ENCODED,
+    TEXT_RANGE,
+    TEXT_SCALE,
     Encoding,
+    Layers,
     check_same_layout,
     layout_of,
+    subtract,
 )
 from tff_secagg.sharefiles.models import (
     Array,
@@ -43,7 +46,7 @@ class SplitReport:
     Example:
         >>> from tff_secagg import sharefiles
         >>> models = [{"w": [0.5, 1.0]}, {"w": [1.5, 9.0]}]
-        >>> report = sharefiles.split(models, "shares")
+        >>> report = sharefiles.split(models, "shares", clamp=8)
         >>> report.values, report.clamped
         (2, 1)
     """
@@ -62,14 +65,17 @@ def split(
     run: str | None = None,
     client: int | None = None,
     clients: int | None = None,
-    scale: float = DEFAULT_SCALE,
-    clamp: float = DEFAULT_CLAMP,
+    scale: float | None = None,
+    clamp: float | None = None,
     order: Sequence[str] | None = None,
     text: bool = False,
     global_model: Model | None = None,
     overwrite: bool = False,
 ) -> SplitReport:
     """Write each model's shares into the folder ``out``; after an error, none.
+
+    By default a share keeps float32 weights as they are, in 16 bytes for each value.
+    Only their owner can read the files.
 
     Args:
         models: One model or a list of them. A model is an .npz or .safetensors file, a
@@ -79,8 +85,10 @@ def split(
         run: For sites that split separately: the name that they all give.
         client: For those sites: the number of this site's first model, from 0.
         clients: For those sites: the number of models that they have in all.
-        scale: Values are rounded to multiples of 1 / scale.
-        clamp: Floats are clamped to this magnitude.
+        scale: Values are rounded to multiples of 1 / scale, which makes files smaller.
+            By default it is 2⁶⁴, and 1024 for text.
+        clamp: Floats are clamped to this magnitude. Without it, one that does not fit
+            is an error. Text holds up to 8.
         order: The layers' names, if they are not to be flattened in sorted order.
         text: Write the layout of existing two-server tools.
         global_model: With ``text``, a model to encode, unshared, as global.txt.
@@ -91,7 +99,8 @@ def split(
 
     Raises:
         InputError: If a model cannot be read, is not finite or has other layers than
-            the first, if a setting is out of range, or if a file is there already.
+            the first, if a value does not fit, if a setting is out of range, or if a
+            file is there already.
 
     Example:
         >>> from tff_secagg import sharefiles
@@ -107,8 +116,7 @@ def split(
     name, first, clients = _place_in_run(run, client, clients, len(listed))
     sources = [describe(model, f"Model {i}") for i, model in enumerate(listed)]
     layout = layout_of(read_model(listed[0], sources[0]), order, sources[0])
-    scale, clamp = float(number("scale", scale)), float(number("clamp", clamp))
-    settings = Run(name, servers, clients, Encoding(layout, scale, clamp))
+    settings = Run(name, servers, clients, _encoding(layout, scale, clamp, text))
     if text:
         text_format.check_run(settings)
     folder, clamped = Path(out), 0
@@ -118,7 +126,11 @@ def split(
         nonlocal clamped
         layers = read_model(model, source)
         check_same_layout(layout_of(layers, order, source), source, layout, sources[0])
-        values, count = settings.encoding.encode(layers, source)
+        values, count = settings.encoding.encode(
+            layers, source, clamps=clamp is not None
+        )
+        if text and scale is None:
+            text_format.check_layers_survive(settings.encoding, layers, values, source)
         clamped += count
         return values
 
@@ -126,8 +138,8 @@ def split(
 
         def write(path: Path, content: bytes) -> None:
             folder.mkdir(parents=True, exist_ok=True)
-            partial = pending.enter_context(atomic_path(path, overwrite=overwrite))
-            partial.write_bytes(content)
+            partial = atomic_path(path, overwrite=overwrite, secret=True)
+            pending.enter_context(partial).write_bytes(content)
 
         if global_model is not None:
             values = encode(global_model, describe(global_model, "The global model"))
@@ -139,6 +151,19 @@ def split(
                 for path, content in _files(share).items():
                     write(path, content)
     return SplitReport(name, paths, settings.encoding.size, clamped)
+
+
+def _encoding(
+    layout: Layers, scale: float | None, clamp: float | None, text: bool
+) -> Encoding:
+    """Return the encoding asked for. Without a clamp, its range is all that fits."""
+    if scale is not None or text:
+        scale = float(number("scale", TEXT_SCALE if scale is None else scale))
+    if clamp is None and text:
+        clamp = TEXT_RANGE
+    elif clamp is None:
+        clamp = MAX_ENCODED // scale if scale else wide.LIMIT
+    return Encoding(layout, scale, float(number("clamp", clamp)))
 
 
 def _place_in_run(
@@ -172,10 +197,10 @@ def _shares(
         elif text:
             values = text_format.mask(run.encoding)
         else:
-            values = binary_format.mask(len(secret))
+            values = binary_format.mask(secret)
         path = folder / f"{server}_C{client:03}.{'txt' if text else 'share'}"
         yield Share(path, text, run, server, splits, values)
-        secret = secret - values
+        secret = subtract(secret, values)
 
 
 def _files(share: Share) -> dict[Path, bytes]:

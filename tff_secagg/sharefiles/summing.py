@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from tff_secagg.errors import InputError
 from tff_secagg.sharefiles import binary_format, matching, text_format
 from tff_secagg.sharefiles.encoding import (
-    DEFAULT_SCALE,
+    TEXT_RANGE,
+    TEXT_SCALE,
     Encoding,
     check_same_layout,
     layout_of,
 )
+from tff_secagg.sharefiles.encoding import add as add_vectors
 from tff_secagg.sharefiles.models import (
     Array,
     Model,
@@ -69,7 +70,7 @@ def add(
     matching.count_clients(result, clients)
     encode = text_format.encode_sum if result.text else binary_format.encode
     Path(out).parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(out, encode(result), overwrite=overwrite)
+    write_bytes(out, encode(result), overwrite=overwrite, secret=True)
     return len(result.splits)
 
 
@@ -153,7 +154,8 @@ class _ServerSum:
         self._paths |= dict.fromkeys(share.splits, share.path)
         self._splits |= share.splits
         if self._sum:
-            values, run = self._sum.values + share.values, self._sum.run or share.run
+            values = add_vectors(self._sum.values, share.values)
+            run = self._sum.run or share.run
             share = dataclasses.replace(self._sum, values=values, run=run)
         self._sum = share
 
@@ -201,17 +203,16 @@ def _encoding(
     """Return the encoding that the share records, or else the one asked for."""
     scale = None if scale is None else number("scale", scale)
     if share.run is None:
-        scale = DEFAULT_SCALE if scale is None else scale
-        encoding = Encoding(layout_of(model, order, source), scale)
+        scale = TEXT_SCALE if scale is None else scale
+        encoding = Encoding(layout_of(model, order, source), scale, TEXT_RANGE)
     else:
         encoding = share.run.encoding
         order = order or [layer.name for layer in encoding.layout]
         layout = layout_of(model, order, source)
         check_same_layout(layout, source, encoding.layout, str(share.path))
         if scale not in (None, encoding.scale):
-            raise InputError(
-                f"{share.path} has the scale {encoding.scale:g}, not {scale:g}."
-            )
+            own = f"{encoding.scale:g}" if encoding.scale else "2^64"
+            raise InputError(f"{share.path} has the scale {own}, not {scale:g}.")
     if encoding.size != len(share.values):
         raise InputError(
             f"{share.path} holds {len(share.values):,} values and {source} holds "
@@ -222,13 +223,14 @@ def _encoding(
 
 def _reveal(sums: Sequence[Share], described: Share, encoding: Encoding) -> Array:
     run = described.run
-    total: Array = np.sum([share.values for share in sums], axis=0)
+    total = functools.reduce(add_vectors, (share.values for share in sums))
     most = run.clients if run else text_format.MAX_CLIENTS
     for layer, part in encoding.parts(total):
         if run and not described.text:
             part[:] = part.astype(run.lane(layer))
         bound = most * encoding.limit(layer)
-        if ((part < -bound) | (part > bound)).any():
+        whole = part if encoding.scale else part[:, 1]
+        if ((whole < -bound) | (whole > bound)).any():
             raise InputError(
                 f"The shares do not cancel in layer {layer.name!r}: they are from "
                 "different runs, a client is missing or repeated at one server, or a "

@@ -10,6 +10,7 @@ import decimal
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -35,11 +36,24 @@ def check_run(run: Run) -> None:
         raise InputError(
             f"Text shares are for 2 servers and at most {MAX_CLIENTS:,} clients."
         )
+    assert run.encoding.scale is not None
     if run.encoding.scale * run.encoding.clamp > _MAX_HIDDEN:
         raise InputError(
             "Text shares would hide little with scale × clamp over 2^24. Lower one of "
             "them, or leave out `text=True`."
         )
+
+
+def check_layers_survive(
+    encoding: Encoding, model: Mapping[str, Array], values: Array, source: str
+) -> None:
+    """Refuse a layer of which the scale that other tools expect leaves nothing."""
+    for layer, part in encoding.parts(values):
+        if model[layer.name].any() and not part.any():
+            raise InputError(
+                f"{source}: all of layer {layer.name!r} would round to zero in text "
+                "shares. Leave out `text=True`, or choose a `scale=` yourself."
+            )
 
 
 def mask(encoding: Encoding) -> Array:

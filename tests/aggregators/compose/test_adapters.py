@@ -60,7 +60,7 @@ def test_without_a_bound_it_is_refused(factory):
     ("factory", "state"),
     [
         (
-            sa.secure_mean(weighted=False),
+            sa.robust_mean(weighted=False),
             "<norm=float32,inner=<norm=float32,inner=<value_sum=<>>>>",
         ),
         (

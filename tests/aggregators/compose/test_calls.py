@@ -14,8 +14,8 @@ from tff_secagg.aggregators.compose.calls import comparable
 @pytest.mark.parametrize(
     "call",
     [
-        "secure_mean()",
-        "secure_mean(zero=None, clip=Quantile(0.5, rate=1.0), bits=16)",
+        "robust_mean()",
+        "robust_mean(zero=None, clip=Quantile(0.5, rate=1.0), bits=16)",
         "fixed_point_sum({'a': 1, 'b': [2, Quantile(0.9)]}, lower=0)",
         "mean_factory(weight_sum=fixed_point_sum(100), weighted=False)",
         "zeroing_factory(9, clipping_factory(2.0, fixed_point_sum()), order=2)",

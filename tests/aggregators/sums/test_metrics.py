@@ -52,9 +52,11 @@ def test_a_metric_that_is_finite_nowhere_is_nan(default):
 
 
 def test_bounds_by_name():
-    metrics = aggregate(sa.secure_metrics({"loss": 4}))(2, 100)
+    run = aggregate(sa.secure_metrics({"loss": 4}))
+    metrics = run(2, 4)
     assert (metrics["loss"], metrics["examples"]) == (1.5, 4)
-    assert metrics["secure_sum_measurements"]["upper_clipped_count"] == 1
+    with pytest.raises(sa.InputError, match="bound"):
+        run(2, 100)
 
 
 def test_wrong_names_are_refused():
@@ -105,13 +107,13 @@ def test_fed_avg_agrees_with_stock_and_converts_to_map_reduce(model_fn, cohort):
         )
 
     ours = build(
-        model_aggregator=sa.secure_mean(clip=10), metrics_aggregator=sa.secure_metrics()
+        model_aggregator=sa.robust_mean(clip=10), metrics_aggregator=sa.secure_metrics()
     )
     assert not sa.audit(ours.next).leaks
     form = tff.backends.mapreduce.get_map_reduce_form_for_computation(ours.next)
     converted = tff.backends.mapreduce.get_computation_for_map_reduce_form(form)
     plain = build()
-    with sa.simulate():
+    with sa.simulate(strict=False):
         expected = plain.next(plain.initialize(), cohort)
         outputs = [f(ours.initialize(), cohort) for f in (ours.next, converted)]
     for state, metrics in outputs:

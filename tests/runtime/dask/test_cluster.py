@@ -81,7 +81,7 @@ def test_results_and_reports_equal_those_of_one_process(client, protocol):
     for cluster in (None, client):
         dropout = sa.Dropout(0.25, seed=3)
         with sa.simulate(
-            protocol, dropout=dropout, cluster=cluster, transcript=True
+            protocol, dropout=dropout, cluster=cluster, transcript=True, strict=False
         ) as run:
             results = every_kind(FLAGS), two_stages(FLAGS)
         reports = [
@@ -106,7 +106,7 @@ def test_datasets_open_shapes_and_client_results(client):
         parts = tff.federated_map(first_two, data)
         return tff.federated_secure_sum(parts[0], 9), parts[1]
 
-    with sa.simulate(cluster=client):
+    with sa.simulate(cluster=client, strict=False):
         total, rests = run([tf.data.Dataset.range(n, n + 3) for n in range(4)])
     assert total.tolist() == [6, 10]
     assert [list(rest.as_numpy_iterator()) for rest in rests] == [[2], [3], [4], [5]]
@@ -135,11 +135,11 @@ def test_training_gives_the_model_of_one_process(client):
     process = tff.learning.algorithms.build_weighted_fed_avg(
         model,
         tff.learning.optimizers.build_sgdm(0.1),
-        model_aggregator=sa.secure_mean(),
+        model_aggregator=sa.robust_mean(),
     )
     kernels = []
     for cluster in (None, client):
-        with sa.simulate(cluster=cluster):
+        with sa.simulate(cluster=cluster, strict=False):
             state = process.next(process.initialize(), Lazy()).state
         kernels.append(state.global_model_weights.trainable[0].tolist())
     assert kernels[0] == kernels[1] != [[0], [0]]
@@ -158,7 +158,7 @@ def test_hooks_run_on_workers_and_the_plan_travels_once(client, tmp_path, monkey
         return put(self, packed, worker)
 
     monkeypatch.setattr(Cluster, "put", counted)
-    with sa.simulate(cluster=client, hooks=[note_process]):
+    with sa.simulate(cluster=client, hooks=[note_process], strict=False):
         for _ in range(3):
             every_kind(FLAGS)
     assert {int(f.name) for f in tmp_path.iterdir()} == set(
@@ -174,7 +174,7 @@ def test_bad_input_is_named_from_a_worker(client):
     )
     signature = tf.TensorSpec([], tf.int32)
     generated = tf.data.Dataset.from_generator(lambda: [1], output_signature=signature)
-    with sa.simulate(cluster=client):
+    with sa.simulate(cluster=client, strict=False):
         with pytest.raises(sa.InputError, match=r"(?s)cannot be sent.*client ids"):
             count([generated] * 3)
         with pytest.raises(sa.InputError, match=r"(?i)client 2"):
@@ -192,7 +192,7 @@ def test_a_lazy_sequence_may_hold_a_computation(client):
         def __getitem__(self, position):
             return square(position)
 
-    with sa.simulate(cluster=client):
+    with sa.simulate(cluster=client, strict=False):
         assert every_kind(Lazy()) == (14, 14, 14)
 
 
@@ -245,7 +245,7 @@ def test_every_worker_gives_the_same_random_slice_for_a_key(client):
         one = tff.federated_value(1, tff.SERVER)
         return tff.sequence_sum(tff.federated_secure_select(keys, one, one, pick))
 
-    with sa.simulate(cluster=client):
+    with sa.simulate(cluster=client, strict=False):
         assert len(set(run([[1]] * 6))) == 1
 
 
@@ -269,7 +269,7 @@ def pause(client, number):
 
 def test_a_paused_worker_is_passed_over(in_process):
     pause(in_process, 0)
-    with sa.simulate(sa.Pairwise(), cluster=in_process):
+    with sa.simulate(sa.Pairwise(), cluster=in_process, strict=False):
         assert every_kind(FLAGS) == (sum(FLAGS),) * 3
 
 
@@ -300,7 +300,7 @@ def test_an_adaptive_cluster_starts_from_no_worker():
     with (
         LocalCluster(n_workers=0, processes=False, **LOOPBACK) as threads,
         Client(threads, set_as_default=False) as client,
-        sa.simulate(cluster=client),
+        sa.simulate(cluster=client, strict=False),
     ):
         threads.adapt(minimum=0, maximum=2, interval="100ms")
         assert two_stages(FLAGS) == (sum(FLAGS), 11 * sum(FLAGS))
@@ -325,7 +325,7 @@ def test_a_scheduler_without_the_package_is_named(tmp_path):
             pytest.raises(
                 sa.ExecutionError, match="scheduler cannot import tff_secagg"
             ),
-            sa.simulate(cluster=client),
+            sa.simulate(cluster=client, strict=False),
         ):
             every_kind(FLAGS)
     finally:
@@ -353,7 +353,7 @@ def killing_hook(folder, phase, party):
 @pytest.mark.parametrize("protocol", [sa.Additive(), sa.Pairwise()], ids=repr)
 def test_a_killed_worker_loses_no_client_and_reuses_no_mask(client, protocol, tmp_path):
     hook = killing_hook(tmp_path, "upload", "client 9")
-    with sa.simulate(protocol, cluster=client, hooks=[hook]) as run:
+    with sa.simulate(protocol, cluster=client, hooks=[hook], strict=False) as run:
         assert every_kind(FLAGS) == (sum(FLAGS),) * 3
     assert run.rounds[0].contributors == tuple(range(12))
     logs = list(tmp_path.glob("uploads*"))
@@ -396,7 +396,9 @@ def test_pairwise_unmasks_on_workers_and_masks_serve_once(client, tmp_path, kill
         forward(message)
 
     here, dropout = os.getpid(), sa.Dropout(clients=[5], phase="deliver")
-    with sa.simulate(Noted(), cluster=client, dropout=dropout, hooks=[note_upload]):
+    with sa.simulate(
+        Noted(), cluster=client, dropout=dropout, hooks=[note_upload], strict=False
+    ):
         assert every_kind(FLAGS) == (sum(FLAGS) - 2**5,) * 3
     uploads = (tmp_path / "uploads").read_text().splitlines()
     assert len(uploads) == len(set(uploads)) == 11
@@ -439,7 +441,7 @@ def test_a_cached_dataset_is_not_taken_for_one_that_the_worker_has(client):
     sums = federated(
         lambda data: tff.federated_map(add, data), tff.FederatedType(rows, tff.CLIENTS)
     )
-    with sa.simulate(cluster=client):
+    with sa.simulate(cluster=client, strict=False):
         assert sums(sent) == [3, 30, 300]
 
 

@@ -14,8 +14,8 @@ from tff_secagg.aggregators.compose import parts, tensors
 from tff_secagg.aggregators.compose.calls import Described
 from tff_secagg.aggregators.compose.parts import Known, Part, Pending, Step
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Type, Value
-from tff_secagg.bridge.mark_types import Tag
-from tff_secagg.bridge.marks import note_aggregator
+from tff_secagg.bridge.mark_types import RangeBinds, Tag
+from tff_secagg.bridge.marks import marked_tensors, note_aggregator
 from tff_secagg.errors import InputError
 
 AnyFactory: TypeAlias = tff.aggregators.AggregationFactory
@@ -189,6 +189,8 @@ class Adapted:
                     continue
                 kept = tf.where(terms.scale > 0, tensor, tf.zeros_like(tensor))
                 settled.append(tensors.times(kept, terms.weight) if weighs else kept)
+            if known.limited_by == "clipping":
+                settled = marked_tensors(settled, RangeBinds(False))
             return tensors.pack(known.value_type, settled)
 
         def settle_weight(terms: Struct) -> Tensor:

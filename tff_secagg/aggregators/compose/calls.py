@@ -24,6 +24,7 @@ class Described:
     """An object whose ``repr`` is the call that `described` recorded."""
 
     _call = ""
+    _arguments: tuple[object, ...] = ()  # The function's name, and what was given.
 
     def __repr__(self) -> str:
         return self._call or f"{type(self).__name__}(...)"
@@ -41,6 +42,8 @@ def described(make: Callable[_Arguments, _Made]) -> Callable[_Arguments, _Made]:
         made = make(*args, **kwargs)
         given = inspect.signature(make).bind(*args, **kwargs).arguments
         object.__setattr__(made, "_call", _spell_call(make, given))
+        changed = _changed(make, given)
+        object.__setattr__(made, "_arguments", (make.__name__, changed))
         return made
 
     return recording
@@ -56,13 +59,27 @@ def comparable(description: str) -> str:
     return _QUOTED_OR_FLOAT.sub(respell, description)
 
 
+def _changed(
+    function: Callable[..., object], given: Mapping[str, object]
+) -> dict[str, object]:
+    """Return the arguments that are not at their defaults."""
+    parameters = inspect.signature(function).parameters
+    return {
+        name: value
+        for name, value in given.items()
+        if name in parameters
+        and comparable(_spell(value)) != comparable(_spell(parameters[name].default))
+    }
+
+
 def _spell_call(function: Callable[..., object], given: Mapping[str, object]) -> str:
     """Write a call with its arguments in their declared order, less the defaults."""
     spelled: list[str] = []
+    changed = _changed(function, given)
     parameters = inspect.signature(function).parameters.values()
     for position, parameter in enumerate(parameters):
-        text = _spell(given.get(parameter.name, parameter.default))
-        if comparable(text) != comparable(_spell(parameter.default)):
+        if parameter.name in changed:
+            text = _spell(changed[parameter.name])
             bare = parameter.kind != parameter.KEYWORD_ONLY and position == len(spelled)
             spelled.append(text if bare else f"{parameter.name}={text}")
     return f"{function.__name__}({', '.join(spelled)})"

@@ -36,6 +36,8 @@ class Known:
         finite: An outer part has already zeroed the values that are not finite.
         limited_by: Which outer part sets ``Pending.limit``, if any does.
         counts: Whether counts of clients may be summed; privacy forbids it.
+        exact: Nobody asked for clients to be left out, so doing that is an error.
+        adapts: A threshold follows the values, and must go on doing so in every round.
         tag: What the value is to a simulated attacker: an update, a weight, or
             something that it leaves alone, as metrics are.
     """
@@ -47,6 +49,8 @@ class Known:
     finite: bool = False
     limited_by: Literal["clipping", "zeroing"] | None = None
     counts: bool = True
+    exact: bool = False
+    adapts: bool = False
     tag: Tag | None = None
 
     @property

@@ -11,7 +11,8 @@ from typing import TypeAlias, TypeVar, cast
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_secagg.errors import InputError
+from tff_secagg.bridge import refusals
+from tff_secagg.errors import InputError, RoundAborted
 
 Tensor: TypeAlias = tf.Tensor
 Type: TypeAlias = tff.Type
@@ -233,6 +234,23 @@ def checked(value: _Checked, condition: Tensor, message: str) -> _Checked:
         [tf.raw_ops.Assert(condition=condition, data=[message])]
     ):
         return cast(_Checked, tf.nest.map_structure(tf.identity, value))
+
+
+def refused_if(
+    condition: Tensor, error: InputError | RoundAborted, value: _Checked
+) -> _Checked:
+    """Return the tensors in ``value``; if the condition holds, raise ``error``."""
+    return checked(value, ~condition, refusals.spell(error))
+
+
+def refused_if_any(count: Value, error: InputError, value: Value) -> Value:
+    """The same for a value at the server, and a count of clients."""
+
+    def refuse(count: Tensor, member: Struct) -> object:
+        checked = refused_if(count > 0, error, leaves(member))
+        return pack(value.type_signature.member, checked)
+
+    return apply(refuse, count, value)
 
 
 as_count = functools.partial(tf.cast, dtype=tf.int32)

@@ -14,11 +14,17 @@ import tensorflow_federated as tff
 from tff_secagg.aggregators.compose import parts, tensors
 from tff_secagg.aggregators.compose.parts import Known, Part, Pending, Step
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value
-from tff_secagg.aggregators.norms.thresholds import OFF, NormRule
+from tff_secagg.aggregators.norms import lone_client
+from tff_secagg.aggregators.norms.thresholds import OFF, Fixed, NormRule
+from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
 # Clipping scales slightly more, so that rounding never leaves a norm above its limit.
 _SHRINK = 1 - 2**-44
+_NOT_FINITE = InputError(
+    "The value of a client is NaN or infinite. To leave such clients out, give "
+    "secure_mean the argument zero, which may be math.inf, or use robust_mean."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Screen:
         zeroing_norm: From the threshold to the zeroing norm; None zeroes only what is
             not finite.
         keep_zeroed_weight: A zeroed client still counts in the denominator.
+        exact: A value that is not finite is an error, and is not left out.
     """
 
     inner: Part
@@ -41,6 +48,7 @@ class Screen:
     clips: bool = False
     zeroing_norm: Callable[[Tensor], Tensor] | None = None
     keep_zeroed_weight: bool = False
+    exact: bool = False
 
     def __post_init__(self) -> None:
         checks.flag("keep_zeroed_weight", self.keep_zeroed_weight)
@@ -51,9 +59,16 @@ class Screen:
         limited_by = known.limited_by
         if limits:
             limited_by = "clipping" if self.clips else "zeroing"
-        inner = self.inner.build(
-            dataclasses.replace(known, finite=True, limited_by=limited_by)
+        inner_known = dataclasses.replace(
+            known,
+            finite=True,
+            limited_by=limited_by,
+            exact=known.exact or self.exact,
+            adapts=known.adapts or not isinstance(self.threshold, Fixed),
         )
+        inner = self.inner.build(inner_known)
+        # Only the last screen knows who is left. Noise needs no such guard.
+        guards = known.counts and not isinstance(self.inner, Screen)
 
         def initialize() -> Value:
             return parts.zip_at_server(
@@ -72,6 +87,8 @@ class Screen:
             else:
                 pending = dataclasses.replace(pending, terms=screened.terms)
             output = inner.next(state["inner"], pending)
+            if guards:
+                output = lone_client.guarded(output, screened.counted, inner_known)
             estimate = self.threshold.update(state["norm"], screened.norm)
             measurements = self._norms(norm)
             if known.counts:
@@ -83,9 +100,13 @@ class Screen:
                 measurements["zeroed_count"] = tensors.apply(
                     tf.add, measurements["zeroed_count"], inside.pop("zeroed_count")
                 )
+            result = output.result
+            if self.exact and known.counts:
+                zeroed = measurements["zeroed_count"]
+                result = tensors.refused_if_any(zeroed, _NOT_FINITE, result)
             return Output(
                 parts.zip_at_server({"norm": estimate, "inner": output.state}),
-                output.result,
+                result,
                 parts.merge(measurements, inside),
             )
 
@@ -120,14 +141,17 @@ class Screen:
         may_overflow = any(tensor.dtype == tf.float64 for tensor in value)
         if self.zeroing_norm is not None or not known.finite or may_overflow:
             flags["zeroed_count"] = zeroed & (finite | tf.not_equal(terms.weight, 0))
+        scale = tf.where(zeroed, tensors.double(0), scale)
+        has_weight = tf.math.is_finite(terms.weight) & (terms.weight > 0)
         return OrderedDict(
             terms=OrderedDict(
-                scale=tf.where(zeroed, tensors.double(0), scale),
+                scale=scale,
                 weight=terms.weight,
                 kept=terms.kept if self.keep_zeroed_weight else terms.kept & ~zeroed,
             ),
             norm=tf.where(terms.kept & finite, rounded, np.nan),
             flags=parts.as_counts(flags),
+            counted=lone_client.flags((scale > 0) & has_weight),
         )
 
 

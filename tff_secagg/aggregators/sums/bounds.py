@@ -33,11 +33,13 @@ class Range:
         upper: The upper bound, unless it changes from round to round.
         lower: The lower bound; None mirrors the upper one.
         source: Which of the round's changing bounds is the upper one.
+        counter: It is ``max_integer``, and not a bound that the user gave.
     """
 
     upper: float = math.nan
     lower: float | None = None
     source: int | None = None
+    counter: bool = False
 
     def ends(self, changing: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return this round's lower and upper bounds, as float64."""
@@ -98,7 +100,7 @@ def resolve(
         check(high, low)
         low = None if low is None else checks.number("lower", low)
         if dtype.is_integer and has_floats and not is_per_tensor(upper):
-            ranges.append(Range(max_integer))
+            ranges.append(Range(max_integer, counter=True))
         elif not isinstance(high, tff.templates.EstimationProcess):
             ranges.append(Range(checks.number("bound", high), low))
             if dtype.is_integer:

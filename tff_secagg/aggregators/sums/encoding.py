@@ -12,14 +12,17 @@ import tensorflow as tf
 
 from tff_secagg.aggregators.compose import noise, tensors
 from tff_secagg.aggregators.compose.tensors import Tensor, double
+from tff_secagg.errors import InputError
 
 # The widest integer that a client sends for a float: 2**19 of them fit an int64.
 LANE_BITS = 44
-# A wider code is sent as a high and a low integer. Their separate sums would show the
-# carries, so each client moves a random amount from one to the other.
+# A wider code is sent as digits: a high integer, and lower ones of up to 32 bits. Their
+# separate sums would show the carries, so each client moves a random amount, the blur,
+# from each digit to the next.
 _HIGH_BITS = LANE_BITS - 1
 _BLUR_BITS = 12
-MAX_BITS = _HIGH_BITS + LANE_BITS - _BLUR_BITS
+_DIGIT_BITS = LANE_BITS - _BLUR_BITS
+MAX_BITS = _HIGH_BITS + _DIGIT_BITS  # Of a width that users give.
 # From this width up, a bit is spent on making the step a power of two, so that whole
 # numbers and binary fractions come through exactly.
 _BINARY_STEP_BITS = 22
@@ -35,6 +38,13 @@ class Rounding(enum.Enum):
     STOCHASTIC = "stochastic"
     TOWARDS_ZERO = "towards_zero"
 
+    @classmethod
+    def named(cls, name: str) -> Rounding:
+        modes = [mode.value for mode in cls]
+        if name not in modes:
+            raise InputError(f"rounding must be one of {modes}, but is {name!r}.")
+        return cls(name)
+
     def __call__(self, tensor: Tensor) -> Tensor:
         if self is Rounding.NEAREST:
             return tf.math.rint(tensor)
@@ -43,33 +53,45 @@ class Rounding(enum.Enum):
         return tf.sign(tensor) * tf.floor(tf.abs(tensor))
 
 
+def bits_of_digits(count: int) -> int:
+    """Return the widest code that is sent as so many integers."""
+    return _HIGH_BITS + (count - 1) * _DIGIT_BITS
+
+
+def _low_digits(bits: int) -> list[int]:
+    """Return the bits of each digit after the high one."""
+    if bits <= LANE_BITS:
+        return []
+    whole, rest = divmod(bits - _HIGH_BITS, _DIGIT_BITS)
+    return [_DIGIT_BITS] * whole + ([rest] if rest else [])
+
+
 def float_maxima(bits: int) -> list[int]:
     """Return the largest value of each integer that `FloatCode` makes of a float."""
-    if bits <= LANE_BITS:
-        return [2**bits - 1]
-    return [2**LANE_BITS - 1, 2 ** (bits - _HIGH_BITS + _BLUR_BITS) - 1]
+    widths = [digit + _BLUR_BITS for digit in _low_digits(bits)]
+    return [2**width - 1 for width in (min(bits, LANE_BITS), *widths)]
 
 
 def tight_maxima(bits: int, lower: float, upper: float) -> list[int]:
     """Like `float_maxima`, less the codes that only a cheater would send."""
-    widest, *low_lane = float_maxima(bits)
+    widest, *low = float_maxima(bits)
     lower, upper = min(lower, 0), max(upper, 0)
     # The step of `FloatCode`'s first integer, worked out before any graph exists.
-    step = max(upper - lower, 1e-200) / (2 ** (_HIGH_BITS if low_lane else bits) - 2)
+    step = max(upper - lower, 1e-200) / (2 ** (_HIGH_BITS if low else bits) - 2)
     step *= 1 + 2**-49
     if bits >= _BINARY_STEP_BITS:
         fraction, exponent = math.frexp(step)
         step = math.ldexp(1, exponent - (fraction == 0.5))
     top = math.ceil(upper / step) - math.floor(lower / step) + 1
-    return [min(top + 2**_BLUR_BITS * len(low_lane), widest), *low_lane]
+    return [min(top + (2**_BLUR_BITS if low else 0), widest), *low]
 
 
 class FloatCode:
     """Multiples of one step, covering zero and the range from lower to upper."""
 
     def __init__(self, lower: Tensor, upper: Tensor, bits: int) -> None:
-        self._low_bits = 0 if bits <= LANE_BITS else bits - _HIGH_BITS
-        high_bits = bits - self._low_bits
+        self._digits = _low_digits(bits)
+        high_bits = bits - sum(self._digits)
         lower = tf.minimum(double(lower), 0)
         span = tf.maximum(tf.maximum(double(upper), 0) - lower, double(1e-200))
         # Making zero a level shifts the grid, which costs one level. The last factor
@@ -78,38 +100,43 @@ class FloatCode:
         if bits >= _BINARY_STEP_BITS:
             step = _next_power_of_two(step)
         self._offset = tf.cast(-tf.floor(lower / step), tf.int64)
-        self._step = step / 2**self._low_bits
+        self.step = step / 2.0 ** sum(self._digits)
 
     def encode(
         self, tensor: Tensor, factor: Tensor, rounding: Rounding
     ) -> list[Tensor]:
         """Encode ``tensor * factor``, which must be in the range."""
-        steps = tensors.times(tensor, factor / self._step)
-        if rounding is Rounding.NEAREST and not self._low_bits:
+        steps = tensors.times(tensor, factor / self.step)
+        if rounding is Rounding.NEAREST and not self._digits:
             shifted = tf.bitcast(steps + _ROUNDER, tf.int64)
             return [shifted + (self._offset - int(_ROUNDER.view(np.int64)))]
-        steps = rounding(steps)
-        if not self._low_bits:
-            return [tf.cast(steps, tf.int64) + self._offset]
-        base = 2**self._low_bits
-        high = tf.math.rint(steps / base)
-        low = tf.cast(steps - high * base, tf.int64) + base // 2
-        blur = noise.integers(low, 2**_BLUR_BITS - 1)
-        return [
-            tf.cast(high, tf.int64) + (self._offset + 2**_BLUR_BITS) - blur,
-            low + blur * base,
-        ]
+        # From the top down. Each digit is rounded, so the rest may have either sign.
+        rest, added, integers = rounding(steps), self._offset, []
+        for at, bits in enumerate(self._digits):
+            unit = 2.0 ** sum(self._digits[at:])
+            digit = tf.math.rint(rest * (1 / unit))
+            rest -= digit * unit
+            blur = noise.integers(digit, 2**_BLUR_BITS - 1)
+            integers.append(tf.cast(digit, tf.int64) + (added + 2**_BLUR_BITS) - blur)
+            added = blur * 2**bits + 2 ** (bits - 1)
+        return [*integers, tf.cast(rest, tf.int64) + added]
 
     def decode(self, totals: Sequence[Tensor], clients: Tensor) -> Tensor:
         """Return the sum of so many clients' values, as float64."""
-        if not self._low_bits:
-            return double(totals[0] - clients * self._offset) * self._step
-        base = 2**self._low_bits
-        high = totals[0] - clients * (self._offset + 2**_BLUR_BITS)
-        low = totals[1] - clients * (base // 2)
-        # Carry in integers, so that the blur leaves no trace in the rounding.
-        carry = (low + base // 2) // base
-        return (double(high + carry) * base + double(low - carry * base)) * self._step
+        # From the bottom up. Carrying in integers leaves no trace of the blur, and
+        # leaves each digit too small to cancel the one above it.
+        carry, lower_digits, unit = None, [], 1.0
+        for total, bits in zip(totals[:0:-1], self._digits[::-1], strict=True):
+            digit = total - clients * 2 ** (bits - 1)
+            if carry is not None:
+                digit += carry
+            above = (digit + 2 ** (bits - 1)) // 2**bits
+            lower_digits.append(double(digit - above * 2**bits) * unit)
+            carry, unit = above - clients * 2**_BLUR_BITS, unit * 2**bits
+        high = totals[0] - clients * self._offset
+        if carry is None:
+            return double(high) * self.step
+        return (sum(lower_digits) + double(high + carry) * unit) * self.step
 
 
 def _next_power_of_two(value: Tensor) -> Tensor:

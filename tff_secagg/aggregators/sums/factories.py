@@ -18,7 +18,6 @@ from tff_secagg.aggregators.sums.bounds import Bounds
 from tff_secagg.aggregators.sums.encoding import Rounding
 from tff_secagg.aggregators.sums.fixed_point import (
     MAX_INTEGER,
-    MAX_WEIGHT,
     FixedPointSum,
 )
 from tff_secagg.aggregators.sums.mean import Mean
@@ -45,19 +44,21 @@ def fixed_point_sum(
         bound: Elements above this are clipped, and the client is counted. A number,
             a `Quantile`, an estimation process, or a structure of them like the
             value's. None takes the norm of an enclosing clipping or zeroing factory
-            of this package, or else 2²⁰. An estimate follows each client's largest
+            of this package; without one the sum is true to float32, and a value that
+            is not finite is an error. An estimate follows each client's largest
             magnitude or, with a ``lower``, its largest element. A single bound covers
             integers only if the value has no floats.
         lower: The lower bound, as a number or a structure of numbers. The default is
             minus ``bound``.
         bits: Bits for each float, from 2 to 75. The default suits the range.
         rounding: "nearest", "stochastic" (unbiased) or "towards_zero".
-        max_integer: The bound of integer tensors that ``bound`` does not cover.
+        max_integer: An integer above this is an error, unless ``bound`` covers it.
 
     Returns:
         An unweighted factory. It measures ``upper_threshold`` and ``lower_threshold``,
         and counts the clients beyond them in ``upper_clipped_count`` and
-        ``lower_clipped_count``. A total that does not fit its dtype fails the round.
+        ``lower_clipped_count``. A total that does not fit its dtype fails the round,
+        and so does one that was all lost in rounding.
 
     Raises:
         InputError: A setting is out of range. ``create`` raises it if the bounds do
@@ -72,12 +73,8 @@ def fixed_point_sum(
         >>> print(output.result, output.measurements["upper_clipped_count"])
         13.5 1
     """
-    modes = [mode.value for mode in Rounding]
-    if rounding not in modes:
-        raise InputError(f"rounding must be one of {modes}, but is {rounding!r}.")
-    return UnweightedFactory(
-        FixedPointSum(bound, lower, bits, Rounding(rounding), max_integer)
-    )
+    total = FixedPointSum(bound, lower, bits, Rounding.named(rounding), max_integer)
+    return UnweightedFactory(total)
 
 
 @described
@@ -86,9 +83,9 @@ def mean_factory(
     weight_sum: AnyFactory | None = None,
     *,
     weighted: bool = True,
-    max_weight: float = MAX_WEIGHT,
+    max_weight: float | None = None,
 ) -> Factory:
-    """Return a factory for the mean. With a total weight of zero, that is zeros.
+    """Return a factory for the mean.
 
     Args:
         value_sum: An unweighted factory that sums the weighted values; by default
@@ -96,14 +93,15 @@ def mean_factory(
         weight_sum: An unweighted factory that sums float32 weights or, if not
             ``weighted``, int32 counts. The default is a secure sum.
         weighted: Whether the factory takes weights.
-        max_weight: Larger weights count as this. A client whose weight is negative
-            or not finite is left out.
+        max_weight: Larger weights count as this. Without it no weight is capped, and
+            one that is too large to encode is an error.
 
     Returns:
         A factory that measures ``client_count`` and ``total_weight``. With weights it
         also counts those above ``max_weight`` (``capped_weight_count``), the unusable
-        (``invalid_weight_count``) and those too small for the encoding, by default
-        under 0.01 (``small_weight_count``).
+        (``invalid_weight_count``) and those too small for the encoding
+        (``small_weight_count``). With a bound, or inside clipping or zeroing, a client
+        whose value or weight is unusable is left out. Otherwise that is an error.
 
     Raises:
         InputError: A sum is no unweighted factory, or ``max_weight`` is out of range.
@@ -135,28 +133,28 @@ def federated_secure_mean(
     value: Value,
     weight: Value | None = None,
     *,
-    bound: Bounds,
+    bound: Bounds = None,
     lower: Bounds = None,
-    max_weight: float = MAX_WEIGHT,
+    max_weight: float | None = None,
     bits: int | None = None,
     rounding: str = "nearest",
     with_measurements: bool = False,
 ) -> Value | tuple[Value, Value]:
     """The secure stand-in for ``tff.federated_mean``, inside a federated computation.
 
-    Elements beyond the bounds are clipped, weights above ``max_weight`` are capped,
-    and clients with non-finite values or unusable weights are left out.
+    The mean is true to float32, or else the call raises an `InputError`: nothing is
+    clipped, capped or left out. For that, see `robust_mean`.
 
     Args:
         value: Numbers at the clients.
         weight: One number at each client, or None.
-        bound: A number, or a structure of numbers like the value's.
-        lower: The lower bound; by default minus ``bound``.
-        max_weight: See `mean_factory`.
-        bits: See `fixed_point_sum`.
+        bound: No element is larger: a number, or numbers arranged like the value.
+        lower: No element is smaller; by default minus ``bound``.
+        max_weight: No weight is larger; by default 2³⁸, or 2²⁰ with ``bits``.
+        bits: Round each float to so many bits, as `fixed_point_sum` does.
         rounding: See `fixed_point_sum`.
-        with_measurements: Return ``(mean, measurements)``, which count the clients
-            that were clipped, capped or left out.
+        with_measurements: Return ``(mean, measurements)``, among which are
+            ``client_count`` and ``total_weight``.
 
     Returns:
         The mean at the server, or the pair that ``with_measurements`` asks for.
@@ -168,27 +166,26 @@ def federated_secure_mean(
         >>> import numpy as np, tensorflow_federated as tff, tff_secagg as sa
         >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
         ... def mean_temperature(readings):
-        ...     return sa.federated_secure_mean(readings, bound=60, lower=-40)
+        ...     return sa.federated_secure_mean(readings)
         >>> with sa.simulate():
         ...     print(mean_temperature([18.0, 21.5, 20.5]))
         20.0
     """
-    if any(
-        leaf is None or isinstance(leaf, tff.templates.EstimationProcess)
-        for leaf in tf.nest.flatten(bound)
-    ):
+    total = FixedPointSum(
+        bound, lower, bits, Rounding.named(rounding), precise=True, clips=False
+    )
+    if total.adapts:
         raise InputError(
             "federated_secure_mean keeps no state, so its bound must be fixed numbers. "
             "For a bound that adapts, use secure_mean."
         )
-    total = fixed_point_sum(bound, lower=lower, bits=bits, rounding=rounding)
     value = _at_clients("value", value)
     value_type = tensors.numeric_type(value.type_signature.member)
     weight_type = None
     if weight is not None:
         weight = _at_clients("weight", weight)
         weight_type = tensors.weight_type(weight.type_signature.member)
-    mean = Mean(adapters.as_part("bound", total), max_weight=max_weight)
+    mean = Mean(total, max_weight=max_weight, caps=False)
     step = mean.build(Known(value_type, weight_type, tag=Tag.UPDATE))
     output = step.next(step.initialize(), Pending.of(value, weight))
     if with_measurements:

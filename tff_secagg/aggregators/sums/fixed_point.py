@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 import numpy as np
 import tensorflow as tf
@@ -23,15 +23,41 @@ from tff_secagg.aggregators.sums.encoding import (
     IntegerCode,
     Rounding,
 )
-from tff_secagg.bridge.mark_types import Tag
-from tff_secagg.bridge.marks import tagged
+from tff_secagg.bridge.mark_types import RangeBinds, Tag
+from tff_secagg.bridge.marks import marked_tensors, tagged
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 from tff_secagg.support.checks import store
 
 MAX_INTEGER = 2**40
-MAX_WEIGHT = 2**20
-_FALLBACK_BOUND = 2**20
+MAX_WEIGHT = 2**20  # Unless a mean is given one, or is precise.
+# A precise sum needs no range from its user. Its steps are 2⁻⁷⁷ or, with weights, 2⁻⁹³,
+# so values and weights of 10⁻⁹ keep all the digits of a float32.
+PRECISE_MAX_WEIGHT = 2**38
+_PRECISE_BOUND, _PRECISE_BITS = 2**60, encoding.bits_of_digits(4)
+_WEIGHTED_BOUND, _WEIGHTED_BITS = 2**38, encoding.bits_of_digits(5)
+
+_BEYOND = {
+    "out_of_range": InputError(
+        "The value of a client is outside the range that bound sets, so the result "
+        "would be wrong. Give a wider bound, or a smaller lower."
+    ),
+    "too_large": InputError(
+        "The value of a client is too large to be summed without a bound: the limit "
+        "is 2.7e11 with weights, and 1.1e18 without. Give bound."
+    ),
+    "beyond_max_integer": InputError(
+        "An integer of a client is beyond max_integer, which is 2**40 by default."
+    ),
+}
+_TOO_SMALL = InputError(
+    "The values are too small beside their range, so they would be lost in rounding. "
+    "Give a bound, and with weights a max_weight, close to the largest real ones."
+)
+_TOO_FEW_BITS = InputError(
+    "Everything was rounded to zero, since the values are smaller than a step. Give "
+    "more bits, stochastic rounding, or a smaller bound, clip or max_weight."
+)
 
 
 def weight_bits(max_weight: float | None) -> int:
@@ -43,13 +69,24 @@ def weight_bits(max_weight: float | None) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class FixedPointSum:
-    """See `tff_secagg.fixed_point_sum`."""
+    """See `tff_secagg.fixed_point_sum`.
+
+    Attributes:
+        precise: Be true to float32 by default, however far below their range the
+            values are. A sum that has no range is always precise.
+        clips: A value beyond ``bound`` is clipped and counted. Otherwise it is an
+            error.
+        precise_bits: The width when precise, if not the usual one.
+    """
 
     bound: Bounds = None
     lower: Bounds = None
     bits: int | None = None
     rounding: Rounding = Rounding.NEAREST
     max_integer: int = MAX_INTEGER
+    precise: bool = False
+    clips: bool = True
+    precise_bits: int | None = None
 
     def __post_init__(self) -> None:
         if self.bound is not None:
@@ -61,15 +98,31 @@ class FixedPointSum:
         largest = checks.whole_number("max_integer", self.max_integer, 1, 2**61)
         store(self, max_integer=largest)
 
+    @property
+    def adapts(self) -> bool:
+        """Whether a bound follows the values."""
+        leaves = tf.nest.flatten(self.bound)
+        return any(isinstance(one, tff.templates.EstimationProcess) for one in leaves)
+
+    @property
+    def leaves_clients_out(self) -> bool:
+        """Whether its user asked for a result that is not the true one."""
+        return self.bound is not None and self.clips
+
+    def is_precise(self, known: Known) -> bool:
+        has_range = self.bound is not None or known.limited_by is not None
+        return self.bits is None and (self.precise or not has_range)
+
     def width(self, known: Known) -> int:
         """Return the bits of each float."""
+        if self.is_precise(known):
+            usual = _PRECISE_BITS if known.max_weight is None else _WEIGHTED_BITS
+            return self.precise_bits or usual
         if self.bound is None and known.limited_by is None:
-            if self.bits is not None:
-                raise InputError(
-                    f"bits={self.bits} needs a range to spread them over. Give a "
-                    "bound, clip or zero the values, or leave bits at None."
-                )
-            return MAX_BITS
+            raise InputError(
+                f"bits={self.bits} needs a range to spread them over. Give a "
+                "bound, clip or zero the values, or leave bits at None."
+            )
         if self.bits is not None:
             return self.bits
         if self.bound is None and known.limited_by == "clipping":
@@ -78,7 +131,8 @@ class FixedPointSum:
 
     def build(self, known: Known) -> Step:
         if not known.finite:
-            return Screen(self).build(known)
+            screen = Screen(self, exact=not self.leaves_clients_out)
+            return screen.build(dataclasses.replace(known, adapts=self.adapts))
         encoder = _Encoder.of(self, known)
 
         def initialize() -> Value:
@@ -96,7 +150,10 @@ class FixedPointSum:
                 encoder.encode, pending.value, pending.terms, changing_at_clients
             )
             totals = tff.federated_secure_sum(sent.integers, encoder.maxima())
-            decoded = tensors.apply(encoder.decode, totals, changing)
+            faults = tensors.at_server(())
+            if len(sent.faults):
+                faults = tff.federated_secure_sum(sent.faults, 1)
+            decoded = tensors.apply(encoder.decode, totals, changing, faults)
             measurements = {}
             if encoder.counts_clipping:
                 measurements = parts.secure_counts(sent.flags)
@@ -135,9 +192,10 @@ class _Encoder:
         inherits = config.bound is None and known.limited_by is not None
         estimators: list[NormRule] = []
         if config.bound is None:
-            floats = Range(source=0) if inherits else Range(_FALLBACK_BOUND)
+            widest = _PRECISE_BOUND if known.max_weight is None else _WEIGHTED_BOUND
+            floats = Range(source=0) if inherits else Range(widest)
             ranges = [
-                floats if dtype.is_floating else Range(config.max_integer)
+                floats if dtype.is_floating else Range(config.max_integer, counter=True)
                 for dtype in tensors.dtypes(known.value_type)
             ]
         else:
@@ -148,7 +206,8 @@ class _Encoder:
         for dtype, range_ in encoder._tensors:
             if dtype.is_integer and known.wide:
                 reach = max(map(abs, range_.whole_ends()))
-                if reach > 2**48 or reach * (known.max_weight or 1) > 2**70:
+                most = 2.0 ** (encoder._integer_bits - 5)
+                if reach > 2**48 or reach * (known.max_weight or 1) > most:
                     raise InputError(
                         f"The mean of integers up to {reach} would not be exact. Keep "
                         "their bound or max_integer within 2**48, and its product with "
@@ -166,6 +225,34 @@ class _Encoder:
     def counts_clipping(self) -> bool:
         has_integers = any(dtype.is_integer for dtype, _ in self._tensors)
         return self.known.counts and (has_integers or not self.inherits)
+
+    @property
+    def _integer_bits(self) -> int:
+        """The width of integers that are weighted, and so travel as floats."""
+        return max(self.bits, MAX_BITS)
+
+    @property
+    def _fewest_steps(self) -> float | None:
+        """A sum that stays under this many steps, in every element, is mostly rounding.
+
+        It is None where rounding is unbiased, or negligible beside a norm that the user
+        chose.
+        """
+        config = self.config
+        if not self.known.counts:
+            return None
+        if config.is_precise(self.known):
+            return 2.0**26
+        if config.rounding is Rounding.STOCHASTIC:
+            return None
+        return None if self.inherits and config.bits is None else 1.0
+
+    @property
+    def _range_binds(self) -> bool:
+        """Whether proving each element's range is all that the user asked for."""
+        fixed = self.config.bound is not None and not self.estimators
+        clipped = self.known.limited_by == "clipping"
+        return fixed and not clipped and self.known.max_weight is None
 
     @property
     def _is_uniform(self) -> bool:
@@ -186,7 +273,7 @@ class _Encoder:
             return encoding.float_maxima(self.bits)
         if self.known.max_weight is None:
             return [IntegerCode(*range_.whole_ends()).maximum]
-        return encoding.float_maxima(MAX_BITS)
+        return encoding.float_maxima(self._integer_bits)
 
     def maxima(self) -> list[np.int64]:
         """Return the largest value of each integer sent. The first counts clients."""
@@ -205,7 +292,7 @@ class _Encoder:
                     self.known.reach if self.inherits else (self.known.max_weight or 1)
                 )
                 lower, upper = range_.ends(changing)
-                bits = self.bits if is_floating else MAX_BITS
+                bits = self.bits if is_floating else self._integer_bits
                 code = FloatCode(lower * reach, upper * reach, bits)
             codes[is_floating, range_] = code
         return [codes[key] for key in keys]
@@ -219,15 +306,21 @@ class _Encoder:
             weight *= terms.weight
         ends = {range_: range_.ends(changing) for range_ in dict.fromkeys(self.ranges)}
         rounding = self.config.rounding
-        integers = [tagged(tf.constant(1, tf.int64), Tag.ONE)]
+        one = tf.constant(1, tf.int64)
+        if self.known.tag is not Tag.WEIGHT:  # A weight's range is its cap.
+            one = marked_tensors(one, RangeBinds(self._range_binds))
+        one = tagged(one, Tag.ONE)
+        integers = []
         scale = terms.scale
         if self.inherits and self.known.tag:
             scale = tagged(scale, Tag.SCALE)
             if self.known.limited_by == "clipping":
                 changing = [tagged(changing[0], Tag.NORM)]
         factor, under, over = scale * weight, [], []
+        beyond = defaultdict[str, list[Tensor]](list)  # What nobody asked to clip.
         peaks = [[tensors.double(0)] for _ in self.estimators]
         leaves, codes = tensors.leaves(value), self._codes(changing)
+        faults = self._smallness(leaves, codes, terms.scale * weight)
         if self._is_uniform:
             shared = codes[0]
             assert isinstance(shared, FloatCode)
@@ -242,6 +335,7 @@ class _Encoder:
                 tensor = encoding.as_int64(tensor)
                 under.append(tf.reduce_any(tensor < lower))
                 over.append(tf.reduce_any(tensor > upper))
+                beyond[self._fault_of(range_)] += under[-1], over[-1]
                 if isinstance(code, IntegerCode):
                     integers += code.encode(tensor, present)
                 else:
@@ -258,14 +352,19 @@ class _Encoder:
             # Round the bounds to the tensor's dtype, or float32(0.1) would exceed 0.1.
             under.append(least < tensors.double(tf.cast(low, tensor.dtype)))
             over.append(most > tensors.double(tf.cast(high, tensor.dtype)))
+            beyond[self._fault_of(range_)] += under[-1], over[-1]
             if range_.source is not None:
                 peaks[range_.source] += (
                     [most, -least] if range_.lower is None else [most]
                 )
             held = self._checked(tf.clip_by_value(scaled, low, high))
             integers += code.encode(held, weight, rounding)
+        for fault, found in beyond.items():
+            if fault and self.known.counts:
+                faults[fault] = present & tensors.any_of(found)
         return OrderedDict(
-            integers=integers,
+            integers=[one, *integers],
+            faults=parts.as_counts(faults),
             flags=OrderedDict(
                 upper_clipped_count=tensors.as_count(present & tensors.any_of(over)),
                 lower_clipped_count=tensors.as_count(present & tensors.any_of(under)),
@@ -276,30 +375,64 @@ class _Encoder:
             ],
         )
 
+    def _fault_of(self, range_: Range) -> str:
+        """Name the error for a value beyond its range; none if it may be clipped."""
+        if range_.counter:
+            return "beyond_max_integer"
+        if self.config.bound is None:
+            return "too_large"
+        return "" if self.config.clips else "out_of_range"
+
+    def _smallness(
+        self, leaves: list[Tensor], codes: list[FloatCode | IntegerCode], factor: Tensor
+    ) -> dict[str, Tensor]:
+        """Flag a client whose floats are under `_fewest_steps`, but not all zero."""
+        if self._fewest_steps is None:
+            return {}
+        peak = tensors.times(self._peak_in_steps(leaves, codes), factor)
+        return {"too_small": (peak > 0) & (peak < self._fewest_steps)}
+
+    def _peak_in_steps(
+        self, values: list[Tensor], codes: list[FloatCode | IntegerCode]
+    ) -> Tensor:
+        by_code = defaultdict[FloatCode, list[Tensor]](list)
+        for tensor, code, (dtype, _) in zip(values, codes, self._tensors, strict=True):
+            if dtype.is_floating and isinstance(code, FloatCode):
+                by_code[code].append(tensor)
+        peaks = [tensors.norm(own, math.inf) / c.step for c, own in by_code.items()]
+        return tf.reduce_max([tensors.double(0), *peaks])
+
     def _checked(self, floats: Tensor) -> Tensor:
         """Tag floats that have passed every check."""
         return tagged(floats, self.known.tag) if self.known.tag else floats
 
-    def decode(self, totals: Struct, changing: Struct) -> object:
+    def decode(self, totals: Struct, changing: Struct, faults: Struct) -> object:
         """Return the sum and the bounds that were used."""
         changing = tensors.leaves(changing)
         clients, *rest = tensors.leaves(totals)
         codes, dtypes = self._codes(changing), tensors.dtypes(self.known.value_type)
-
-        def decoded(at: int, lanes: list[Tensor]) -> Tensor:
-            total = codes[at].decode(lanes, clients)
-            if self.known.wide:
-                return tensors.double(total)
-            return encoding.narrow_total(total, dtypes[at])
+        counts = dict(tff.structure.iter_elements(faults))
+        for fault, error in _BEYOND.items():
+            if fault in counts:
+                clients = tensors.refused_if(counts[fault] > 0, error, clients)
 
         if self._is_uniform:
-            sums = tensors.elementwise(lambda total: decoded(0, [total]), rest)
+            sums = tensors.elementwise(lambda t: codes[0].decode([t], clients), rest)
         else:
             remaining = iter(rest)
             sums = [
-                decoded(at, [next(remaining) for _ in self._maxima(*tensor)])
-                for at, tensor in enumerate(self._tensors)
+                code.decode([next(remaining) for _ in self._maxima(*tensor)], clients)
+                for code, tensor in zip(codes, self._tensors, strict=True)
             ]
+        if "too_small" in counts:
+            # Small clients do no harm beside large ones.
+            small = self._peak_in_steps(sums, codes) < self._fewest_steps
+            error = _TOO_SMALL if self.config.bits is None else _TOO_FEW_BITS
+            sums = tensors.refused_if(small & (counts["too_small"] > 0), error, sums)
+        if self.known.wide:
+            sums = list(map(tensors.double, sums))
+        else:
+            sums = list(map(encoding.narrow_total, sums, dtypes))
         lower, upper = self._thresholds(changing)
         total = tensors.pack(self.known.value_type, sums)
         return OrderedDict(total=total, upper=upper, lower=lower)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections import OrderedDict, defaultdict
 
 import numpy as np
@@ -17,31 +16,64 @@ from tff_secagg.aggregators.norms.robust import Screen
 from tff_secagg.aggregators.sums.encoding import Rounding
 from tff_secagg.aggregators.sums.fixed_point import (
     MAX_WEIGHT,
+    PRECISE_MAX_WEIGHT,
     FixedPointSum,
     weight_bits,
 )
 from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.bridge.marks import tagged
+from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 from tff_secagg.support.checks import store
+
+_SMALL_WEIGHT = 0.00999999  # Just under 0.01, so that float32(0.01) is not small.
+_INVALID_WEIGHT = InputError("The weight of a client is negative, NaN or infinite.")
+_BEYOND_MAX_WEIGHT = InputError(
+    "The weight of a client is above max_weight, so the mean would be wrong. Give a "
+    "larger max_weight, or scale the weights down."
+)
+WEIGHTS_TOO_SMALL = InputError(
+    "The weights are too small beside max_weight, so the mean would be lost in "
+    "rounding. Give a max_weight close to the largest real weight."
+)
+_NOT_WHOLE = InputError(
+    "The mean of these integers is no whole number, and would be rounded to their "
+    "dtype. Cast the values to floats."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Mean:
-    """See `tff_secagg.mean_factory`."""
+    """See `tff_secagg.mean_factory`.
+
+    Attributes:
+        max_weight: None stands for a default, above which a weight is an error.
+        caps: A weight above a given ``max_weight`` is capped and counted, and no error.
+    """
 
     value_sum: Part
     weight_sum: Part | None = None
-    max_weight: float = MAX_WEIGHT
+    max_weight: float | None = None
+    caps: bool = True
 
     def __post_init__(self) -> None:
-        cap = checks.within("max_weight", self.max_weight, 2**-50, 2**50)
-        store(self, max_weight=cap)
+        if self.max_weight is not None:
+            cap = checks.within("max_weight", self.max_weight, 2**-50, 2**50)
+            store(self, max_weight=cap)
 
     def build(self, known: Known) -> Step:
+        inner = self.value_sum
         if not known.finite:
+            if isinstance(inner, FixedPointSum):
+                known = dataclasses.replace(known, adapts=inner.adapts)
+                return Screen(self, exact=not inner.leaves_clients_out).build(known)
             return Screen(self).build(known)
         weighted = known.weight_type is not None
+        if self.max_weight is None:
+            if weighted:
+                self._check_bits_suit_any_weight()
+            cap = PRECISE_MAX_WEIGHT if self._is_precise(known) else MAX_WEIGHT
+            return dataclasses.replace(self, max_weight=cap, caps=False).build(known)
         of_values = dataclasses.replace(
             known,
             weight_type=None,
@@ -50,8 +82,6 @@ class Mean:
         )
         values = self.value_sum.build(of_values)
         weights = self._weight_step(known)
-        if weighted:
-            self._warn_of_few_bits()
 
         def initialize() -> Value:
             states = {"value_sum": values.initialize()}
@@ -62,7 +92,11 @@ class Mean:
         def weigh(terms: Struct) -> object:
             return self._weigh(terms, of_values) if weighted else _count(terms)
 
-        def divide(total: Struct, weight: Tensor, *limit: Tensor) -> object:
+        def divide(
+            total: Struct, weight: Tensor, counts: Struct, *limit: Tensor
+        ) -> object:
+            if weighted and known.counts:
+                weight = self._checked_weight(weight, counts, known)
             # One vector for each dtype, so that the graph does not grow with the model.
             groups = defaultdict[tf.DType, list[Tensor]](list)
             dtypes = tensors.dtypes(known.value_type)
@@ -74,6 +108,8 @@ class Mean:
                 error = self._rounding(of_values, totals) * clients / double(weight)
                 bounds = [norm, norm * (1 + 2**-20 + error)]
             means = _divide(list(groups), totals, weight, *bounds)
+            if known.exact and not any(dtype.is_floating for dtype in dtypes):
+                means = _checked_whole(means, totals, weight)
             parted = {
                 dtype: iter(tensors.parted(vector, like))
                 for vector, (dtype, like) in zip(means, groups.items(), strict=True)
@@ -93,6 +129,7 @@ class Mean:
             own = {}
             if weighted or weights is None:
                 own = parts.secure_counts(weighed.flags)
+            counts = parts.zip_at_server(own)
             if weights is None:
                 denominator = own["client_count"]
             else:
@@ -103,7 +140,7 @@ class Mean:
             limit = []
             if self._stays_clipped(known):
                 limit = [pending.limit, own.get("client_count", denominator)]
-            divided = tensors.apply(divide, total.result, denominator, *limit)
+            divided = tensors.apply(divide, total.result, denominator, counts, *limit)
             own["total_weight"] = divided.weight
             return Output(
                 parts.zip_at_server(states),
@@ -113,18 +150,39 @@ class Mean:
 
         return Step(initialize, next_fn)
 
-    def _warn_of_few_bits(self) -> None:
-        """The weights are secret, so this can only go by the settings."""
+    @property
+    def _cap(self) -> float:
+        assert self.max_weight is not None  # `build` has filled in the default.
+        return self.max_weight
+
+    def _is_precise(self, known: Known) -> bool:
+        inner = self.value_sum
+        return isinstance(inner, FixedPointSum) and inner.is_precise(known)
+
+    def _check_bits_suit_any_weight(self) -> None:
         inner = self.value_sum
         bits = inner.bits if isinstance(inner, FixedPointSum) else None
         # With eight bits to spare, a weight of 1 is still within 1% of the range.
-        if bits and self.max_weight == MAX_WEIGHT and 2 ** (bits - 8) < MAX_WEIGHT:
-            warnings.warn(
-                f"bits={bits} are spread over weights of up to {MAX_WEIGHT:,}, so "
-                "lighter clients' values are rounded coarsely, or to zero. Set "
-                "max_weight to the largest real weight.",
-                stacklevel=2,
+        if bits and 2 ** (bits - 8) < MAX_WEIGHT:
+            raise InputError(
+                f"bits={bits} would be spread over weights of up to {MAX_WEIGHT:,}, "
+                "and round ordinary clients to zero. Give max_weight, the largest "
+                "real weight, or weighted=False."
             )
+
+    def _checked_weight(self, total: Tensor, counts: Struct, known: Known) -> Tensor:
+        """Refuse weights that would change the mean, unless the user asked for that."""
+        if known.exact:
+            invalid = counts.invalid_weight_count > 0
+            total = tensors.refused_if(invalid, _INVALID_WEIGHT, total)
+        if not self.caps:
+            capped = counts.capped_weight_count > 0
+            total = tensors.refused_if(capped, _BEYOND_MAX_WEIGHT, total)
+        if self.weight_sum is None and not self._is_precise(known):
+            least = _SMALL_WEIGHT * self._cap / 2 ** weight_bits(self._cap)
+            light = double(total) < least * double(counts.client_count)
+            total = tensors.refused_if(light, WEIGHTS_TOO_SMALL, total)
+        return total
 
     def _weight_step(self, known: Known) -> Step | None:
         """Return the sum of weights or counts; None if ``client_count`` serves."""
@@ -134,14 +192,14 @@ class Mean:
             return self.weight_sum.build(Known(tff.TensorType(dtype), finite=True))
         if not weighted:
             return None
-        bits = 24 + weight_bits(self.max_weight)
-        default = FixedPointSum(self.max_weight, lower=0, bits=bits)
+        bits = None if self._is_precise(known) else 24 + weight_bits(self._cap)
+        default = FixedPointSum(self._cap, lower=0, bits=bits, precise=True)
         return default.build(
             Known(
                 tff.TensorType(np.float64),
                 finite=True,
                 counts=False,
-                tag=Tag.WEIGHT if known.tag else None,
+                tag=Tag.WEIGHT,
             )
         )
 
@@ -152,17 +210,17 @@ class Mean:
         weight = tf.where(kept, terms.weight, double(0))
         flags = OrderedDict(
             client_count=kept,
-            capped_weight_count=weight > self.max_weight,
+            capped_weight_count=weight > self._cap,
             invalid_weight_count=~valid,
             small_weight_count=kept & (weight < self._small_weight(of_values)),
         )
-        weight = tf.minimum(weight, double(self.max_weight))
-        if self.weight_sum is None:
+        weight = tf.minimum(weight, double(self._cap))
+        if self.weight_sum is None and not self._is_precise(of_values):
             # Numerator and denominator must use the very same weight, so round it
             # here to what its sum carries exactly.
-            _, exponent = np.frexp(self.max_weight)
-            step = 2.0 ** (int(exponent) - 23 - weight_bits(self.max_weight))
-            top = self.max_weight // step
+            _, exponent = np.frexp(self._cap)
+            step = 2.0 ** (int(exponent) - 23 - weight_bits(self._cap))
+            top = self._cap // step
             weight = tf.minimum(tf.math.rint(weight / step), double(top)) * step
         if of_values.tag:
             weight = tagged(weight, Tag.WEIGHT)
@@ -176,12 +234,13 @@ class Mean:
 
     def _small_weight(self, of_values: Known) -> float:
         """Return the weight below which the error may pass 1e-4 of the bound."""
-        bits = 22 + weight_bits(self.max_weight)
+        bits = 22 + weight_bits(self._cap)
         if isinstance(self.value_sum, FixedPointSum):
-            bits = min(bits, self.value_sum.width(of_values))
-        # The factor is just under 0.01, so that float32(0.01) is not counted. With few
-        # bits no weight is that accurate, so only those under 1/16 of the cap count.
-        return self.max_weight * min(0.00999999 * 2.0 ** (22 - bits), 1 / 16)
+            width = self.value_sum.width(of_values)
+            bits = width if self._is_precise(of_values) else min(bits, width)
+        # With few bits no weight is that accurate, so only those under 1/16 of the cap
+        # count.
+        return self._cap * min(_SMALL_WEIGHT * 2.0 ** (22 - bits), 1 / 16)
 
     def _rounding(self, of_values: Known, totals: list[Tensor]) -> Tensor:
         """Return the most that rounding adds to a client's norm, in clipping norms."""
@@ -207,6 +266,19 @@ def _count(terms: Struct) -> object:
     return OrderedDict(
         terms=terms, weight=one, flags=parts.as_counts({"client_count": one})
     )
+
+
+def _checked_whole(
+    means: list[Tensor], totals: list[Tensor], weight: Tensor
+) -> list[Tensor]:
+    """Refuse to round a value of only integers. Beside floats they are counters."""
+    errors = [
+        abs(double(mean) - tf.math.divide_no_nan(total, double(weight)))
+        - abs(double(mean)) * 2**-40
+        for mean, total in zip(means, totals, strict=True)
+    ]
+    rounded = tensors.any_of([tf.reduce_any(error > 2**-30) for error in errors])
+    return tensors.refused_if(rounded, _NOT_WHOLE, means)
 
 
 def _divide(

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -15,13 +16,16 @@ from tff_secagg.aggregators.compose.adapters import UnweightedFactory
 from tff_secagg.aggregators.compose.calls import Described, described
 from tff_secagg.aggregators.compose.parts import Known, Part, Pending, Step
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Type, Value
-from tff_secagg.aggregators.sums.encoding import MAX_BITS
-from tff_secagg.aggregators.sums.fixed_point import FixedPointSum
-from tff_secagg.bridge.marks import note_aggregator
+from tff_secagg.aggregators.norms import lone_client
+from tff_secagg.aggregators.sums.encoding import MAX_BITS, bits_of_digits
+from tff_secagg.aggregators.sums.fixed_point import MAX_INTEGER, FixedPointSum
+from tff_secagg.bridge.mark_types import Tag
+from tff_secagg.bridge.marks import note_aggregator, tagged
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
-_BOUND = 2**40
+# Without a bound, floats cover all of float32, in steps of 2⁻⁷³.
+_ANY_FLOAT, _BITS = 2.0**128, bits_of_digits(6)
 
 
 # What turns totals into metrics: a function for each name, or one for them all.
@@ -32,19 +36,24 @@ ModelFn: TypeAlias = Callable[[], tff.learning.models.VariableModel]
 
 
 @described
-def secure_metrics(bound: float | Mapping[str, float] = _BOUND) -> MetricsAggregator:
+def secure_metrics(
+    bound: float | Mapping[str, float] | None = None,
+) -> MetricsAggregator:
     """Return a ``metrics_aggregator`` that sums securely and then finalizes.
 
     A client whose metric is not finite is left out of that metric. The result has one
-    more entry, ``secure_sum_measurements``, which counts such clients and the clipped.
+    more entry, ``secure_sum_measurements``, whose ``nonfinite_count`` counts such
+    clients.
 
     Args:
         bound: The largest size of a client's unfinalized metric, such as its summed
-            loss: one number, or numbers by name. Metrics not named get 2⁴⁰. Floats
-            travel in steps of 2⁻⁷³ of their bound.
+            loss: one number, or numbers by name. A larger one is an error. By default
+            any float32 fits, and integers up to 2⁴⁰. Under `Verified`, clients prove
+            it.
 
     Returns:
-        A `MetricsAggregator`. A metric that is finite on no client comes out as NaN.
+        A `MetricsAggregator`. A metric comes out as NaN if it is finite on no client,
+        or on just one where ``min_clients`` asks for more.
 
     Raises:
         InputError: A bound is not positive and finite.
@@ -54,8 +63,9 @@ def secure_metrics(bound: float | Mapping[str, float] = _BOUND) -> MetricsAggreg
         >>> sa.secure_metrics({"loss": 1e6})
         secure_metrics({'loss': 1000000.0})
     """
-    for value in bound.values() if isinstance(bound, Mapping) else [bound]:
-        checks.positive("bound", value)
+    if bound is not None:
+        for value in bound.values() if isinstance(bound, Mapping) else [bound]:
+            checks.positive("bound", value)
     return MetricsAggregator(_MetricsSum(bound))
 
 
@@ -115,7 +125,8 @@ class MetricsAggregator(Described):
     ) -> tff.templates.AggregationProcess:
         """Return the ``metrics_aggregation_process`` for TFF's ``build_fed_eval``.
 
-        It serves ``build_fed_recon_eval`` too.
+        It serves ``build_fed_recon_eval`` too. A metric that is not finite on some
+        client is NaN.
 
         Args:
             model: The ``model_fn`` or ``FunctionalModel`` that is evaluated.
@@ -125,9 +136,12 @@ class MetricsAggregator(Described):
         with tf.Graph().as_default():
             finalizers, metrics = _metrics_of(model, metrics_fn)
             specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, metrics)
+        total = self._sum
+        if isinstance(total, _MetricsSum):  # TFF reports no count of clients left out.
+            total = dataclasses.replace(total, leaves_out=False)
         return tff.learning.metrics.SumThenFinalizeFactory(
             lambda totals: self._released(_finalize(finalizers, totals)),
-            inner_summation_factory=UnweightedFactory(self._sum),
+            inner_summation_factory=UnweightedFactory(total),
         ).create(tff.types.tensorflow_to_type(specs))
 
 
@@ -186,41 +200,74 @@ def _check_finalizers(finalizers: Finalizers, metrics_type: Type) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _MetricsSum:
-    """Sums each metric over the clients where it is finite."""
+    """Sums each metric over the clients where it is finite.
 
-    bound: float | Mapping[str, float]
+    Attributes:
+        leaves_out: Otherwise one client whose metric is not finite makes it NaN.
+    """
+
+    bound: float | Mapping[str, float] | None
+    leaves_out: bool = True
+
+    def _sum_for(self, metrics_type: Type) -> FixedPointSum:
+        given: Mapping[str, float] = {}
+        if isinstance(self.bound, Mapping):
+            given = self.bound
+        elif self.bound:
+            given = dict.fromkeys(metric_names(metrics_type), self.bound)
+        names = metric_names(metrics_type, given)
+        bounds = []
+        for name, metric in zip(names, metrics_type, strict=True):
+            for dtype in tensors.dtypes(metric):
+                widest = _ANY_FLOAT if dtype.is_floating else MAX_INTEGER
+                bounds.append(given.get(name) or widest)
+        bits = _BITS if _ANY_FLOAT in bounds else MAX_BITS
+        return FixedPointSum(bounds, precise=True, clips=False, precise_bits=bits)
 
     def build(self, known: Known) -> Step:
-        if isinstance(self.bound, Mapping):
-            names = metric_names(known.value_type, self.bound)
-            bound = [self.bound.get(name, _BOUND) for name in names]
-        else:
-            bound = [self.bound] * len(metric_names(known.value_type))
-        total = FixedPointSum(bound, bits=MAX_BITS).build(
-            dataclasses.replace(known, finite=True)
+        dtypes = tensors.dtypes(known.value_type)
+        # As float64, since the sum of a diverging loss may pass the largest float32.
+        flat_type = tff.StructType(
+            [
+                tff.TensorType(np.float64, leaf.shape) if dtype.is_floating else leaf
+                for leaf, dtype in zip(
+                    tensors.leaves(known.value_type), dtypes, strict=True
+                )
+            ]
+        )
+        total = self._sum_for(known.value_type).build(
+            dataclasses.replace(known, value_type=flat_type, finite=True)
         )
 
         def screen(metrics: Struct) -> object:
             groups = [tensors.leaves(metric) for metric in metrics]
             finite = [tensors.all_finite(group) for group in groups]
             cleaned = [
-                tf.where(usable, tensor, tf.zeros_like(tensor))
+                _widened(tf.where(usable, tensor, tf.zeros_like(tensor)))
                 for group, usable in zip(groups, finite, strict=True)
                 for tensor in group
             ]
             flags = [tensors.any_of([~usable for usable in finite]), *finite]
-            return tensors.pack(known.value_type, cleaned), tensors.as_count(flags)
+            one = tagged(tf.constant(1), Tag.ONE)
+            counts = [tensors.as_count(flags), lone_client.minimum_flag(), one]
+            return cleaned, counts
 
-        def finish(totals: Struct, counts: Tensor) -> object:
-            nonfinite, *usable = tf.unstack(counts)
-            # If no client's metric was finite, a total of zero would look like data.
-            marked = [
-                tf.where((nonfinite > 0) & (count < 1), _nan(tensor), tensor)
-                if tensor.dtype.is_floating
-                else tensor
-                for metric, count in zip(totals, usable, strict=True)
-                for tensor in tensors.leaves(metric)
-            ]
+        def finish(totals: Struct, counts: Struct) -> object:
+            flags, minimum, clients = counts
+            nonfinite, *usable = tf.unstack(flags)
+            sums, marked = iter(totals), []
+            for metric, count in zip(known.value_type, usable, strict=True):
+                # A total of zero from no client would look like data.
+                unusable = (count < 1) | lone_client.is_alone(count, minimum)
+                if not self.leaves_out:
+                    unusable = count < clients
+                for dtype in tensors.dtypes(metric):
+                    tensor = tf.cast(next(sums), dtype)
+                    if dtype.is_floating:
+                        tensor = tf.where(
+                            (nonfinite > 0) & unusable, _nan(tensor), tensor
+                        )
+                    marked.append(tensor)
             return tensors.pack(known.value_type, marked), nonfinite
 
         def next_fn(state: Value, pending: Pending) -> Output:
@@ -237,6 +284,10 @@ class _MetricsSum:
             )
 
         return Step(total.initialize, next_fn)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensors.double(tensor) if tensor.dtype.is_floating else tensor
 
 
 def _nan(like: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from tff_secagg.aggregators.compose import parts, tensors
 from tff_secagg.aggregators.compose.parts import Known, Pending, Step
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value, double
 from tff_secagg.aggregators.sums.encoding import LANE_BITS, MAX_BITS
+from tff_secagg.aggregators.sums.mean import WEIGHTS_TOO_SMALL
 from tff_secagg.bridge.mark_types import NormBounded, Tag
 from tff_secagg.bridge.marks import marked_tensors, tagged
 from tff_secagg.errors import InputError
@@ -98,7 +99,11 @@ class NormBoundedMean:
                 flags=parts.as_counts(flags),
             )
 
-        def divide(totals: Struct, levels: Tensor, norm: Tensor) -> object:
+        def divide(
+            totals: Struct, levels: Tensor, clients: Tensor, norm: Tensor
+        ) -> object:
+            light = double(levels) < small * double(clients)
+            levels = tensors.refused_if(light, WEIGHTS_TOO_SMALL, levels)
             step = tf.math.divide_no_nan(double(norm), double(levels))
             dtypes = tensors.dtypes(known.value_type)
             mean = [
@@ -112,8 +117,9 @@ class NormBoundedMean:
             sent = tensors.apply(encode, *inputs)
             totals = tff.federated_secure_sum(sent.update, _maxima(known, bound))
             levels = tff.federated_secure_sum(sent.weight, np.int64(bound))
-            mean, weight = tensors.apply(divide, totals, levels, pending.limit)
             counts = parts.secure_counts(sent.flags)
+            clients = counts["client_count"]
+            mean, weight = tensors.apply(divide, totals, levels, clients, pending.limit)
             return Output(state, mean, {**counts, "total_weight": weight})
 
         return Step(lambda: tensors.at_server(()), next_fn)

@@ -23,6 +23,7 @@ from tff_secagg.cli.train.flags import DELTA
 from tff_secagg.cli.train.summary import summarize
 from tff_secagg.cli.train.training import Training
 from tff_secagg.errors import InputError, SecAggError
+from tff_secagg.experiments.store.manifest import MODEL, PREPROCESSING
 from tff_secagg.experiments.streams import Streams
 
 if TYPE_CHECKING:
@@ -42,12 +43,21 @@ def add_parser(subparsers: Commands) -> None:
         usage="%(prog)s [--rounds N] [--seed S] [--out DIR] [option ...]",
     )
     settings.add_flags(parser)
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run_quietly)
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run_quietly(args: argparse.Namespace) -> int:
+    """Leave warnings and logs as they were, for a program that goes on afterwards."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as restore:
+        # The summary says this, with the flags that help.
+        warnings.filterwarnings("ignore", "Every update was clipped or zeroed")
+        return _run(args, restore)
+
+
+def _run(args: argparse.Namespace, restore: contextlib.ExitStack) -> int:
     from tff_secagg.bridge.install import ensure_tff
     from tff_secagg.cli.train import conditions, examples
+    from tff_secagg.experiments.store.folder import RunFolder
 
     # All that can fail without TensorFlow comes first, since importing it is slow.
     settings.check_limits(args)
@@ -65,8 +75,14 @@ def _run(args: argparse.Namespace) -> int:
     recorded["data_sha256"] = examples.digest((train, test))
     if stored:
         stored.check_settings(recorded, whole=False)
+    if args.out is not None:
+        for name in MODEL, *[PREPROCESSING] * (train.preprocessing is not None):
+            RunFolder(args.out).check_free(name)
     ensure_tff()
     _import_quietly()
+    for logger in map(logging.getLogger, ("tensorflow", "absl")):
+        restore.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
 
     kind = "vertical" if args.vertical else "horizontal"
     module = importlib.import_module(f"tff_secagg.cli.train.{kind}")
@@ -107,7 +123,7 @@ def _run(args: argparse.Namespace) -> int:
             release_managers=_release_managers(args),
             progress=not args.quiet,
         )
-        examples.save_preprocessing(args, train)
+        examples.save_preprocessing(RunFolder(args.out), train)
         # It runs a computation, so it belongs in the simulation.
         summarize(args, training, result, protocol, public_scaling=streams.independent)
     return 0
@@ -184,15 +200,13 @@ def _import_quietly() -> None:
         os.dup2(noise.fileno(), 2)
         try:
             importlib.import_module("tensorflow_federated")
+            tf = importlib.import_module("tensorflow")
+            # TensorFlow 2.19 writes more in its first session.
+            with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+                session.run(tf.no_op())
         finally:
             os.dup2(terminal, 2)
             os.close(terminal)
-    for name in "tensorflow", "absl":
-        logging.getLogger(name).setLevel(logging.ERROR)
-    # The summary says when a run has no secrecy.
-    warnings.filterwarnings("ignore", "This computation", sa.LeakWarning)
-    # It also says this, with the flags that help.
-    warnings.filterwarnings("ignore", "Every update was clipped or zeroed")
 
 
 @contextlib.contextmanager

@@ -12,16 +12,16 @@ from tff_secagg import data
 from tff_secagg.data.checks import LeftOutWarning
 from tff_secagg.data.examples import split_examples
 from tff_secagg.errors import InputError
+from tff_secagg.experiments.store.manifest import PREPROCESSING, Manifest
 
 if TYPE_CHECKING:
-    from tff_secagg.experiments.store.manifest import Manifest
+    from tff_secagg.experiments.store.folder import RunFolder
 
 _OPTIONS = (
     *("label", "client", "ignore", "categorical", "keep", "task"),
     *("header", "separator", "decimal", "encoding"),
 )
 _HELD_OUT = 0.2
-_PREPROCESSING = "preprocessing.json"
 
 Split = tuple[data.Examples, data.Examples]
 
@@ -62,9 +62,9 @@ def digest(split: Split) -> str:
     return total.hexdigest()
 
 
-def save_preprocessing(args: argparse.Namespace, train: data.Examples) -> None:
-    """Put it beside the model, in place of any that an overwritten run left."""
-    if train.preprocessing is None:
-        (args.out / _PREPROCESSING).unlink(missing_ok=True)
-    else:
-        train.preprocessing.write(args.out / _PREPROCESSING)
+def save_preprocessing(folder: RunFolder, train: data.Examples) -> None:
+    """Put it beside the model."""
+    if train.preprocessing is not None:
+        folder.check_free(PREPROCESSING)
+        folder.claim(PREPROCESSING)
+        train.preprocessing.write(folder.path / PREPROCESSING)

@@ -30,6 +30,7 @@ class Flag:
         metavar: Stands for its value in ``--help``.
         choices: The only values allowed.
         repeatable: Its values gather in a list.
+        single: A second one is refused, since its user may mean both to count.
         most: Its stated limit.
         default: A value, or a function of the flags that were typed or stand earlier
             in the table.
@@ -48,6 +49,7 @@ class Flag:
     _: dataclasses.KW_ONLY
     choices: Sequence[str] | None = None
     repeatable: bool = False
+    single: bool = False
     most: int | None = None
     default: Default = None
     rules: Sequence[Rule] = ()
@@ -63,6 +65,7 @@ class Flag:
 
     def add_to(self, group: argparse._ArgumentGroup) -> None:
         """Add it with no default, since a resumed run brings its own values."""
+        once = _StoreOnce if self.single else "store"
         shown = self.default and not callable(self.default)
         group.add_argument(
             self.spelling,
@@ -72,12 +75,25 @@ class Flag:
             **{"action": "store_true"}
             if self.parse is None
             else {
-                "action": "append" if self.repeatable else "store",
+                "action": "append" if self.repeatable else once,
                 "type": self.parse,
                 "metavar": self.metavar,
                 "choices": self.choices,
             },
         )
+
+
+class _StoreOnce(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: object,
+        option: str | None = None,
+    ) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            raise argparse.ArgumentError(self, "it was given twice, and takes only one")
+        setattr(namespace, self.dest, value)
 
 
 def _parser(

@@ -136,11 +136,11 @@ SECTIONS = {
     "data": [
         # The data and the model are compared by their content, so their paths may move.
         Flag("--data", "CSV, NPZ, IDX folder or LEAF (default: digits)", str, "PATH",
-             kept="note"),
+             single=True, kept="note"),
         Flag("--label", "the column or array of labels", str, "COLUMN",
-             rules=[_OWN_DATA]),
+             single=True, rules=[_OWN_DATA]),
         Flag("--client", "the one that names each row's client", str, "COLUMN",
-             rules=[_OWN_DATA]),
+             single=True, rules=[_OWN_DATA]),
         Flag("--ignore", "leave it out; repeatable", str, "COLUMN",
              repeatable=True, default=[], rules=[_OWN_DATA]),
         Flag("--categorical", "take its values for categories; repeatable", str,
@@ -176,7 +176,7 @@ SECTIONS = {
     ],
     "training": [
         Flag("--model", "builds your Keras model", str, "FILE.py|MODULE[:FUNCTION]",
-             rules=[_HORIZONTAL], kept="note"),
+             single=True, rules=[_HORIZONTAL], kept="note"),
         Flag("--standardize", "centre and scale its input first", rules=[_OWN_MODEL]),
         Flag("--epochs", "on a client a round", count, "N",
              most=limits.EPOCHS, default=1, rules=[_HORIZONTAL]),
@@ -192,7 +192,7 @@ SECTIONS = {
              rules=[_HORIZONTAL]),
         Flag("--faults", "the first clients multiply their updates by these, such as "
              "nan,1e6", flag.factors, "F,F,...",
-             rules=[_HORIZONTAL]),
+             single=True, rules=[_HORIZONTAL]),
         Flag("--plain", "the baseline: no secrecy, clipping or zeroing",
              rules=[_HORIZONTAL]),
     ],

@@ -85,10 +85,24 @@ def prepare(
         model.parameters,
         f"Training {model.parameters:,} parameters on {len(train):,} examples, over "
         f"{len(names):,} clients ({args.partition} partition), "
-        f"{'about ' if args.sampling_rate else ''}{round(expected):,} a round.",
+        f"{'about ' if args.sampling_rate else ''}{round(expected):,} a round."
+        + " The model's Embedding gets the bytes undivided."
+        * model.takes_bytes,
         keras_model_fn=model.build,
         settings={"layers": model.outline},
+        aggregator=_in_words(args),
     )
+
+
+def _in_words(args: argparse.Namespace) -> str:
+    if args.plain or args.privacy or verified(args):
+        return ""
+    steps = [
+        f"{verb} {'by an adaptive norm' if isinstance(flag, dict) else f'at {flag:g}'}"
+        for verb, flag in (("zeroing", args.zero), ("clipping", args.clip))
+        if not isinstance(flag, str)
+    ]
+    return f"robust_mean, with {' and '.join(steps) or 'no zeroing or clipping'}"
 
 
 def _partition(
@@ -127,7 +141,7 @@ def _mean(
         clip = _norm(args.clip)
         assert clip is not None  # The table of flags refuses --clip off.
         return sa.verified_mean(clip=clip, max_weight=max_weight)
-    return sa.secure_mean(
+    return sa.robust_mean(
         zero=_norm(args.zero),
         clip=_norm(args.clip),
         max_weight=max_weight,

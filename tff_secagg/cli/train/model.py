@@ -19,11 +19,14 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.bridge import process_wide
 from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.cli.train.objective import Binary, Classes, Objective, Target
 from tff_secagg.data import Examples
+from tff_secagg.data.array_files import DIVIDED
 from tff_secagg.data.checks import Array
 from tff_secagg.errors import InputError
+from tff_secagg.processes.checks import check_usual_training
 from tff_secagg.processes.local import LocalModel
 
 _USUAL_NAMES = ("build_model", "create_model", "make_model", "model_fn", "model")
@@ -47,12 +50,18 @@ class Predictor:
         self._target: Target | None = None
         self._name = f"--model {source}"
         self.input_shape = train.x.shape[1:]
+        self.takes_bytes = False
+        process_wide.reseed(
+            seed
+        )  # The user's file may build a model as it is imported.
         self._build = (
             _built_in(train, scale_by.x) if source is None else _users(source, train)
         )
         try:
             self._sample = self.build()
             self._adopt_input_shape()
+            if _starts_with_embedding(self._sample):
+                self._take_ids(train, standardize)
             self.outline = _outline(self._sample)
             if standardize:
                 self._scaling = _standardizing(scale_by.x, self.input_shape)
@@ -79,6 +88,7 @@ class Predictor:
 
     def shaped(self, x: Array) -> Array:
         """Return examples in the shape that the model takes."""
+        x = np.rint(x * 255) if self.takes_bytes else x
         return x.reshape(-1, *self.input_shape)
 
     def build(self) -> tf.keras.Model:
@@ -89,6 +99,7 @@ class Predictor:
             raise InputError(
                 f"{self._name} returned a {type(model).__name__}, not a Keras model."
             )
+        check_usual_training(model)
         if not model.built:
             model(tf.keras.Input(self.input_shape))
         if getattr(model, "optimizer", None) is not None and model.inputs:
@@ -124,6 +135,15 @@ class Predictor:
             [self._predict(x[start : start + size]) for start in range(0, len(x), size)]
         )
         return self._objective.score(test.y, scores)
+
+    def _take_ids(self, train: Examples, standardize: bool) -> None:
+        self.takes_bytes = DIVIDED in train.summary
+        if standardize or not (self.takes_bytes or (train.x % 1 == 0).all()):
+            raise InputError(
+                f"{self._name} starts with an Embedding, which needs whole numbers, "
+                f"but {'--standardize makes' if standardize else 'the data has'} "
+                "fractions."
+            )
 
     def _find_objective(self, train: Examples) -> Objective:
         x, classes = self.shaped(train.x[:32]), len(train.classes)
@@ -189,6 +209,34 @@ class Predictor:
         self.input_shape = shape
 
 
+def _starts_with_embedding(model: tf.keras.Model) -> bool:
+    """Tell whether the whole input goes to an Embedding, before any other weights."""
+    layers = [
+        layer
+        for layer in model.layers
+        if not isinstance(layer, tf.keras.layers.InputLayer)
+    ]
+    first = [layers[0], *layers[0].submodules] if layers else []
+    return any(
+        isinstance(layer, tf.keras.layers.Embedding)
+        and layer.embeddings is model.weights[0]
+        for layer in first
+    )
+
+
+def _copier(model: tf.keras.Model) -> Callable[[], tf.keras.Model]:
+    check_usual_training(model)
+    weights = model.get_weights() if model.built else []
+
+    def copy() -> tf.keras.Model:
+        clone = tf.keras.models.clone_model(model)
+        if weights and tf.executing_eagerly():  # Training starts from an eager copy.
+            clone.set_weights(weights)
+        return clone
+
+    return copy
+
+
 def _outline(model: tf.keras.Model) -> list[str]:
     """Name each layer, with the settings that leave no trace in weights' shapes."""
     keys = ("activation", "rate", "strides", "padding", "trainable")
@@ -237,7 +285,7 @@ def _users(source: str, train: Examples) -> Callable[[], tf.keras.Model]:
     found = _find(_import(place), place, name)
     refuse_keras_3(found)
     if isinstance(found, tf.keras.Model):
-        return functools.partial(tf.keras.models.clone_model, found)
+        return _copier(found)
     classes = len(train.classes) or 1  # Regression has one output.
     offered = {"input_shape": train.x.shape[1:], "num_classes": classes}
     parameters = inspect.signature(found).parameters.values()

@@ -25,7 +25,7 @@ class Classes:
         return _metrics.SparseCategoricalAccuracy()
 
     def score(self, y: Array, outputs: Array) -> dict[str, float]:
-        accuracy = float(np.mean(outputs.argmax(1) == y))
+        accuracy = float(np.mean((outputs.argmax(1) == y) & ~np.isnan(outputs).any(1)))
         return {"accuracy": accuracy, "loss": self.loss()(y, outputs).numpy()}
 
 
@@ -46,8 +46,11 @@ class Binary:
         return _metrics.BinaryAccuracy(threshold=self._threshold)
 
     def score(self, y: Array, outputs: Array) -> dict[str, float]:
-        accuracy = float(np.mean((outputs.ravel() > self._threshold) == y))
-        return {"accuracy": accuracy, "loss": self.loss()(y, outputs.ravel()).numpy()}
+        outputs = outputs.ravel()
+        accuracy = float(
+            np.mean(((outputs > self._threshold) == y) & ~np.isnan(outputs))
+        )
+        return {"accuracy": accuracy, "loss": self.loss()(y, outputs).numpy()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from typing import TYPE_CHECKING
 
 from tff_secagg.errors import SecAggError
@@ -38,6 +39,8 @@ def summarize(
         "Bytes per client": f"{up:,.0f} up and {down:,.0f} down a round",
         "Protocol": "none: plain FedAvg, sent in the clear" if args.plain else protocol,
     }
+    if training.aggregator:
+        lines["Aggregator"] = training.aggregator
     if args.attackers:
         lines["Attackers"] = f"{finished['attackers'].mean():.3g} a round"
     if protocol.checks_uploads:
@@ -55,6 +58,11 @@ def summarize(
         lines["Stopped early"] = "rounds lost to a kill or an abort spent the rest of ε"
     if skipped:
         lines["Skipped"] = f"{skipped} of {len(history)} rounds aborted"
+    if "withheld" in history:
+        lines["Withheld"] = (
+            f"{history['withheld'].count()} of {len(history)} rounds made no update, "
+            "as only one client's was left"
+        )
     if _all_held_back(finished):
         lines["Note"] = (
             f"Every update of the last {_TELLING_ROUNDS} rounds was clipped or zeroed. "
@@ -70,6 +78,8 @@ def _held_out(training: Training, result: sa.ExperimentResult) -> dict[str, str]
     # The history may lack it: a run can end on a round that it had not evaluated.
     scores = training.evaluate(weights_of(training.process, result.state))
     after = f"after {len(result.history)} rounds"
+    if math.isnan(scores["loss"]):
+        return {"Held-out score": f"none, as the model gives NaN {after}"}
     if "accuracy" in scores:
         return {"Held-out accuracy": f"{scores['accuracy']:.2%} {after}"}
     return {

@@ -25,3 +25,4 @@ class Training:
     description: str
     keras_model_fn: Callable[[], tf.keras.Model] | None = None
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    aggregator: str = ""  # For the summary, if the flags do not make it plain.

@@ -15,12 +15,14 @@ from tff_secagg.bridge import process_wide
 from tff_secagg.cli.train.objective import Classes, Target
 from tff_secagg.cli.train.training import Training
 from tff_secagg.data.checks import Array
+from tff_secagg.errors import InputError
 from tff_secagg.experiments.rounds import State
 from tff_secagg.experiments.streams import Purpose, Streams
-from tff_secagg.processes.vertical import ACTIVATION_BOUND, build_vertical_learning
+from tff_secagg.processes.vertical import build_vertical_learning
 
 _Epoch = Iterable[tuple[dict[str, Array], Array]]
 
+_ACTIVATION_BOUND = 2**10
 _HIDDEN_UNITS = 64
 _BATCH_SIZE = 128
 _LEARNING_RATE = 0.01
@@ -82,7 +84,7 @@ class _Epochs:
                 args.learning_rate or _LEARNING_RATE
             ),
             example_batch=example,
-            aggregator=fixed_point_sum(ACTIVATION_BOUND, bits=args.bits),
+            aggregator=fixed_point_sum(_ACTIVATION_BOUND, bits=args.bits),
         )
 
     def batches(self, round_number: int) -> _Epoch:
@@ -96,18 +98,23 @@ class _Epochs:
         return self._process.initialize()
 
     def next(self, state: State, batches: _Epoch) -> tuple[State, object]:
-        losses, clipped, zeroed = [], 0, 0
+        losses, zeroed = [], 0
         for slices, labels in batches:
             state, metrics = self._process.next(
                 state, self._process.pad(slices), labels
             )
             losses.append(metrics["training"]["loss"])
             counts = metrics["aggregation"]
-            clipped += max(counts["upper_clipped_count"], counts["lower_clipped_count"])
+            if counts["upper_clipped_count"] or counts["lower_clipped_count"]:
+                raise InputError(
+                    f"An owner's activations went beyond ±{_ACTIVATION_BOUND}, the "
+                    "range of their sum. Scale the features to about 1, or lower "
+                    "--learning-rate."
+                )
             zeroed += counts["zeroed_count"]
         return state, {
             "training": {"loss": np.mean(losses)},
-            "aggregation": {"clipped_count": clipped, "zeroed_count": zeroed},
+            "aggregation": {"zeroed_count": zeroed},
         }
 
     def to_keras(self, state: State) -> tf.keras.Model:

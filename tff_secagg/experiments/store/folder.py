@@ -3,14 +3,18 @@
 A checkpoint is the one record of progress: on resuming, the journal is cut back to the
 rounds that it vouches for, and ``metrics.csv`` is made again from those.
 ``privacy.json`` alone runs ahead of it.
+
+A file is the run's only if there is a ``run.json``, and if every run has such a file or
+``run.json`` lists it. No other file is deleted or replaced.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +30,9 @@ from tff_secagg.experiments.store.checkpoints import (
 )
 from tff_secagg.experiments.store.journal import JOURNAL, Journal, Record, Row, append
 from tff_secagg.experiments.store.manifest import (
+    EVENTS,
+    MODEL,
+    PREPROCESSING,
     Manifest,
     read_json,
     read_manifest,
@@ -39,10 +46,9 @@ from tff_secagg.support.atomic import atomic_path, remove_leftovers, write_bytes
 if TYPE_CHECKING:
     import tensorflow as tf
 
-TENSORBOARD = "tensorboard"
 _MANIFEST = "run.json"
+_LOCK = "lock"
 _LEDGER = "privacy.json"
-MODEL = "model.keras"
 _SECRET = "SECRET.txt"
 _SECRET_TEXT = b"""These checkpoints hold the noise of a private aggregator, and with it
 the exact sums can be worked out. No epsilon covers them. Do not share them.
@@ -64,10 +70,32 @@ class RunFolder:
 
     def check_usable(self, *, resume: bool, overwrite: bool) -> None:
         """Raise now, without writing anything, what ``locked`` would raise later."""
-        if (self.path / "lock").exists():
+        lock = self.path / _LOCK
+        if lock.exists():
+            if lock.stat().st_size and not (self.path / _MANIFEST).exists():
+                raise _not_ours(lock)  # Locking would empty it.
             with self._lock():
                 pass
         self._check_wanted(resume, overwrite)
+
+    def check_free(self, name: str) -> None:
+        """Raise if a file that the run is going to write is somebody else's."""
+        path = self.path / name
+        if os.path.lexists(path) and path not in self._listed_files():
+            raise _not_ours(path)
+
+    def claim(self, name: str) -> None:
+        """List a file as the run's own."""
+        stored = read_manifest(self.path / _MANIFEST)
+        if name not in stored.files:
+            dataclasses.replace(stored, files=[*stored.files, name]).write()
+
+    def note_in_the_clear(self, leaks: Iterable[str]) -> None:
+        """Record what clients send outside a secure sum, before they do."""
+        stored = read_manifest(self.path / _MANIFEST)
+        listed = list(dict.fromkeys([*stored.in_the_clear, *leaks]))
+        if listed != stored.in_the_clear:
+            dataclasses.replace(stored, in_the_clear=listed).write()
 
     @contextlib.contextmanager
     def locked(self, *, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -76,8 +104,9 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock():
             self._check_wanted(resume, overwrite)
-            remove_leftovers(self.path)
-            remove_leftovers(self._checkpoints)
+            written = _MANIFEST, _LEDGER, JOURNAL, METRICS, MODEL, PREPROCESSING
+            remove_leftovers(self.path, written)
+            remove_leftovers(self._checkpoints, ("round-*.npz", _SECRET))
             yield
 
     def manifest(self) -> Manifest | None:
@@ -108,8 +137,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete the run's own files, and nothing else."""
-        events = (self.path / TENSORBOARD).glob("events.out.tfevents.*")
-        for path in *events, *self._run_files():
+        (self.path / FINISHED).unlink(missing_ok=True)
+        for path in *self._listed_files(), *self._run_files():
             path.unlink()
 
     def begin(
@@ -188,12 +217,15 @@ class RunFolder:
 
     def save_model(self, model: tf.keras.Model) -> None:
         """Save a Keras model."""
+        self.check_free(MODEL)
+        self.claim(MODEL)
         with atomic_path(self.path / MODEL) as partial:
             model.save(str(partial))
 
     def discard_model(self) -> None:
         """Remove a final model that further rounds would make stale."""
-        (self.path / MODEL).unlink(missing_ok=True)
+        if self.path / MODEL in self._listed_files():
+            (self.path / MODEL).unlink()
 
     def _rewrite_metrics(self) -> None:
         self._columns = columns_of(self._history)
@@ -205,7 +237,14 @@ class RunFolder:
             raise InputError("Ask for resume or for overwrite, not both.")
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
-        if self._run_files() and not (resume or overwrite):
+        if not (self.path / _MANIFEST).exists():
+            if resume:
+                self.manifest()
+            for path in self._run_files():
+                raise _not_ours(path)
+            if overwrite:
+                self.check_free(MODEL)
+        elif not (resume or overwrite):
             raise InputError(
                 f"{self.path} already holds a run. Continue it with `resume=True`, "
                 "replace it with `overwrite=True`, or choose another folder."
@@ -213,12 +252,12 @@ class RunFolder:
 
     def _lock(self) -> contextlib.AbstractContextManager[object]:
         try:
-            return filelock.FileLock(self.path / "lock").acquire(blocking=False)
+            return filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(
                 f"{self.path} is in use by another run. Wait for it to end, or choose "
                 "another folder. If that run was killed on another machine, delete "
-                f"{self.path / 'lock'}."
+                f"{self.path / _LOCK}."
             ) from None
 
     def _checkpoint_paths(self) -> list[Path]:
@@ -229,9 +268,28 @@ class RunFolder:
         }
         return [by_round[number] for number in sorted(by_round)]
 
+    def _listed_files(self) -> list[Path]:
+        """Return those that are there, of the files that only some runs write."""
+        path = self.path / _MANIFEST
+        listed = read_manifest(path).files if path.exists() else []
+        # Whatever else a foreign run.json may list is not looked at.
+        return [
+            found
+            for pattern in (MODEL, PREPROCESSING, EVENTS)
+            for found in self.path.glob(pattern)
+            if pattern in listed or found.relative_to(self.path).as_posix() in listed
+        ]
+
     def _run_files(self) -> list[Path]:
         """List them so that deleting only the first few leaves a resumable run."""
-        first = [self.path / name for name in (FINISHED, MODEL, METRICS)]
+        first = [self.path / name for name in (FINISHED, METRICS)]
         records = [self.path / name for name in (JOURNAL, _LEDGER, _MANIFEST)]
         last = [self._checkpoints / _SECRET, *records]
         return [p for p in (*first, *self._checkpoint_paths(), *last) if p.exists()]
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(
+        f"{path} is in the way, and no run.json says that a run wrote it. Move it, or "
+        "choose another folder."
+    )

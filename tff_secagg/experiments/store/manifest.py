@@ -17,7 +17,9 @@ from tff_secagg.support.atomic import write_bytes
 
 JsonObject = dict[str, Any]
 
-VERSION = 2
+VERSION = 3
+MODEL, PREPROCESSING = "model.keras", "preprocessing.json"
+EVENTS = "tensorboard/events.out.tfevents.*"
 INDEPENDENT_STREAMS = "run/independent_streams"
 _AGGREGATORS = "run/aggregators"
 # The runner's settings that older folders lack, with what such a run really had. One
@@ -44,12 +46,21 @@ class Manifest:
         settings: What must stay the same. The runner's own start with ``run/``.
         notes: What may change.
         libraries: Each set of library versions that worked on the run.
+        files: The files that it wrote, beside those that every run has.
+        in_the_clear: What its clients sent outside a secure sum.
     """
 
     path: Path
     settings: JsonObject
     notes: JsonObject
     libraries: list[dict[str, str]]
+    files: list[str]
+    in_the_clear: list[str]
+
+    def write(self) -> None:
+        """Write the newest version."""
+        content = {name: value for name, value in vars(self).items() if name != "path"}
+        write_json(self.path, VERSION, **content)
 
     def check_settings(self, settings: Mapping[str, object], *, whole: bool) -> None:
         """Raise if the settings, whole or in part, differ from the stored ones."""
@@ -79,7 +90,25 @@ def read_manifest(path: Path) -> Manifest:
     if not all(isinstance(content.get(key), dict) for key in ("settings", "notes")):
         raise InputError(f"{path} is damaged: it lacks the run's settings.")
     settings = _BEFORE | content["settings"]
-    return Manifest(path, settings, content["notes"], content.get("libraries", []))
+    notes, files = content["notes"], content.get("files", [])
+    if content["version"] < 3:
+        files = _files_before_version_3(settings, notes)
+        if calls := settings.get(_AGGREGATORS):
+            settings[_AGGREGATORS] = list(map(as_called_today, calls))
+    libraries, plain = content.get("libraries", []), content.get("in_the_clear", [])
+    return Manifest(path, settings, notes, libraries, files, plain)
+
+
+def as_called_today(call: str) -> str:
+    """Translate an aggregator's call from version 2 of a run, or 1 of a sweep."""
+    return re.sub(r"\bsecure_mean\(", "robust_mean(", call)
+
+
+def _files_before_version_3(settings: JsonObject, notes: JsonObject) -> list[str]:
+    if "data_sha256" not in settings:  # It was begun in Python.
+        return [MODEL]
+    is_table = not (notes.get("data") or ".npz").lower().endswith(".npz")
+    return [MODEL, EVENTS, *[PREPROCESSING] * is_table]
 
 
 def write_manifest(
@@ -88,9 +117,14 @@ def write_manifest(
     """Write the newest version, and add today's libraries to those recorded."""
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     versions["python"] = platform.python_version()
-    used = read_manifest(path).libraries if path.exists() else []
+    stored = (
+        read_manifest(path) if path.exists() else Manifest(path, {}, {}, [], [], [])
+    )
+    used = stored.libraries
     libraries = used if versions in used else [*used, versions]
-    write_json(path, VERSION, settings=settings, notes=notes, libraries=libraries)
+    dataclasses.replace(
+        stored, settings=dict(settings), notes=dict(notes), libraries=libraries
+    ).write()
 
 
 def describe(value: object) -> str:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from tff_secagg.bridge import keras_versions
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.store.folder import MODEL
+from tff_secagg.experiments.store.manifest import MODEL
 
 if TYPE_CHECKING:
     import tf_keras

@@ -9,19 +9,30 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.store.manifest import read_json, write_json
+from tff_secagg.experiments.store.manifest import as_called_today, read_json, write_json
 from tff_secagg.support.atomic import write_bytes
 
 Label: TypeAlias = str | int | float
 
 _INDEX = "sweep.json"
 FINISHED = "sweep-finished.json"
+_VALUES = "sweep-values.json"
 _ERROR = "error.txt"
-_VERSION = 1
+_VERSION = 2
 _LONGEST_NAME = 60
+# What is left of a description that leaves the settings out.
+_VAGUE = re.compile(r"<.*>|\.\.\.")
+
+
+class Value(NamedTuple):
+    """What is stored of a setting's value, and whether the user gave it its label."""
+
+    description: str
+    digest: str
+    labelled: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,21 +60,54 @@ class SweptRun:
     def columns(self) -> dict[str, Label]:
         return {**self.labels, "seed": self.seed}
 
-    def is_finished(self, values: dict[str, str]) -> bool:
-        """Tell whether it finished. Raise if its labels then stood for other values."""
-        if not (self.path / FINISHED).exists():
-            return False
-        stored = read_json(self.path / FINISHED, _VERSION).get("values")
-        if stored != values:
-            raise InputError(
-                f"The run {self} finished with {stored}, and would now have {values}. "
-                "Change them back, or use other labels or another folder."
-            )
-        return True
+    def is_finished(self) -> bool:
+        return (self.path / FINISHED).exists()
 
-    def mark_finished(self, values: dict[str, str]) -> None:
+    def check_values(self, values: dict[str, Value]) -> None:
+        """Raise if the run has begun, and its labels then stood for other values."""
+        if not (self.path / "run.json").exists():
+            return
+        if (self.path / _VALUES).exists():
+            stored = read_json(self.path / _VALUES, _VERSION).get("values", {})
+        elif self.is_finished():
+            stored = self._values_of_version_1(values)
+        else:  # Version 1 recorded nothing until a run had finished.
+            return
+        for name, value in values.items():
+            description, digest = stored.get(name, ("unknown", ""))
+            if digest != value.digest:
+                same = description == value.description
+                raise InputError(
+                    f"The run {self} began with {name} as {description}, and would now "
+                    f"have {'one with other contents' if same else value.description}. "
+                    "Change it back, or use another label or another folder."
+                )
+
+    def _values_of_version_1(
+        self, values: dict[str, Value]
+    ) -> dict[str, tuple[str, str]]:
+        """Version 1 has only descriptions, so a value passes for the one described."""
+        stored = {}
+        for name, text in (
+            read_json(self.path / FINISHED, _VERSION).get("values", {}).items()
+        ):
+            text, value = as_called_today(text), values[name]
+            if _VAGUE.search(text) and not value.labelled:
+                raise InputError(
+                    f"The run {self} did not record enough to tell whether {name} has "
+                    f"changed. If it has not, give it the label {self.labels[name]!r}."
+                )
+            stored[name] = text, value.digest if text == value.description else ""
+        return stored
+
+    def mark_begun(self, values: dict[str, Value]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        stored = {name: (v.description, v.digest) for name, v in values.items()}
+        write_json(self.path / _VALUES, _VERSION, values=stored)
+
+    def mark_finished(self) -> None:
         (self.path / _ERROR).unlink(missing_ok=True)
-        write_json(self.path / FINISHED, _VERSION, values=values)
+        write_json(self.path / FINISHED, _VERSION)
 
     def mark_failed(self, error: str) -> None:
         with contextlib.suppress(OSError):  # The failure may be a full disk.
@@ -86,6 +130,8 @@ def is_in_sweep(run: Path) -> bool:
 
 def write_sweep(path: Path, runs: Sequence[SweptRun]) -> None:
     """Make these the sweep's runs. Folders of earlier ones stay where they are."""
+    if (path / _INDEX).exists():
+        read_sweep(path)  # It refuses a file that no sweep wrote.
     listed = [{"labels": run.labels, "seed": run.seed} for run in runs]
     write_json(path / _INDEX, _VERSION, runs=listed)
 

@@ -92,7 +92,10 @@ def clients_table(records: Iterable[Record]) -> pd.DataFrame:
 def _header_of(name: str) -> str:
     """Write as a JSON string a name that would be run as a formula, or misread."""
     risky = name.lstrip().startswith((*_FORMULA_STARTS, '"')) or not name.isprintable()
-    return json.dumps(name) if risky or _name_of(name, ()) != name else name
+    if risky or ";" in name or _name_of(name, ()) != name:
+        # Many spreadsheets split at semicolons, after which a formula could start.
+        return json.dumps(name).replace(";", r"\u003b")
+    return name
 
 
 def _name_of(header: str, headers: Iterable[object]) -> str:

@@ -57,6 +57,7 @@ class Pairwise(Protocol):
 
     setup_phases = (common.ADVERTISE, common.SHARE, common.DELIVER)
     closing_phases = (common.UNMASK,)
+    _binds_broadcast = True
 
     def __post_init__(self) -> None:
         corrupt = fraction("corrupt", self.corrupt)

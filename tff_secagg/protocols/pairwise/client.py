@@ -9,6 +9,7 @@ from tff_secagg.crypto.prg import new_seed
 from tff_secagg.crypto.ring import Ring
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Round
+from tff_secagg.protocols.binding import BoundClient
 from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.pairwise import common
 from tff_secagg.protocols.pairwise.common import (
@@ -20,13 +21,12 @@ from tff_secagg.protocols.pairwise.common import (
     UNMASK,
 )
 from tff_secagg.protocols.pairwise.graph import Neighbourhood
-from tff_secagg.protocols.parties import Client
 from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError, client_name
 
 _NEXT = {ADVERTISE: SHARE, SHARE: DELIVER, DELIVER: UPLOAD, UNMASK: None}
 
 
-class PairwiseClient(Client):
+class PairwiseClient(BoundClient):
     """Takes each step once and in order, and stops for good at a failed check."""
 
     def __init__(self, round: Round, name: str, sizes: Neighbourhood) -> None:
@@ -38,7 +38,7 @@ class PairwiseClient(Client):
         self._key_pairs: tuple[keys.KeyPair, ...] = ()  # For shares, and for masks.
         self._roster: list[int] = []
         self._cipher_keys: dict[int, bytes] = {}
-        self._pair_seeds: dict[int, bytes] = {}
+        self._pair_secrets: dict[int, bytes] = {}
         # For each client, a share of its mask-key secret, then one of its self mask's.
         self._shares: dict[int, bytes] = {}
 
@@ -102,7 +102,7 @@ class PairwiseClient(Client):
             secret = b"".join((for_shares, *roster[low], *roster[high]))
             names = client_name(low), client_name(high)
             self._cipher_keys[peer] = round.derive(secret, "shares", *names)
-            self._pair_seeds[peer] = common.pair_seed(round, for_masks, me, peer)
+            self._pair_secrets[peer] = for_masks
 
     def _checked_roster(self, body: memoryview) -> dict[int, tuple[bytes, bytes]]:
         count, extra = divmod(len(body), common.ROSTER_ENTRY.size)
@@ -137,7 +137,7 @@ class PairwiseClient(Client):
             except ValueError:
                 raise ValueError(f"client {peer}'s share has a bad tag") from None
             self._shares[peer] = shares
-        self._pair_seeds = {peer: self._pair_seeds[peer] for peer in senders}
+        self._pair_secrets = {peer: self._pair_secrets[peer] for peer in senders}
         self._cipher_keys = {}
         return None
 
@@ -149,8 +149,10 @@ class PairwiseClient(Client):
         self._expected = UNMASK
         round, me = self.round, self._position
         seeds = [(True, common.self_seed(round, self._self_secret, me))]
-        seeds += [(me < peer, seed) for peer, seed in self._pair_seeds.items()]
-        self._pair_seeds = {}
+        for peer, agreed in self._pair_secrets.items():
+            seed = common.pair_seed(round, agreed, self.digest, me, peer)
+            seeds.append((me < peer, seed))
+        self._pair_secrets = {}
         return [self.message(round.protocol.coordinator, UPLOAD, vector.masked(seeds))]
 
     def _unmask(self, body: memoryview) -> list[bytes] | None:

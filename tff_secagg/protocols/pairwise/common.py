@@ -30,10 +30,15 @@ def mask_key(round: Round, secret: bytes, client: int) -> keys.KeyPair:
     return keys.KeyPair(round.derive(secret, "mask key", client_name(client)))
 
 
-def pair_seed(round: Round, agreed: bytes, one: int, other: int) -> bytes:
-    """The seed of the mask that the lower client adds and the higher subtracts."""
-    low, high = (one, other) if one < other else (other, one)
-    return round.derive(agreed, "pair mask", client_name(low), client_name(high))
+def pair_seed(
+    round: Round, agreed: bytes, digest: bytes, one: int, other: int
+) -> bytes:
+    """The seed of the mask that the lower client adds and the higher subtracts.
+
+    The masks of two clients with different digests of the broadcast do not cancel.
+    """
+    names = map(client_name, sorted((one, other)))
+    return round.derive(agreed + digest, "pair mask", *names)
 
 
 def self_seed(round: Round, secret: bytes, client: int) -> bytes:

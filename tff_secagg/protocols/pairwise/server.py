@@ -12,6 +12,7 @@ from tff_secagg.crypto.prg import new_seed
 from tff_secagg.errors import RoundAborted
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.base import Round
+from tff_secagg.protocols.binding import BoundServer
 from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.pairwise import common, unmasking
 from tff_secagg.protocols.pairwise.common import (
@@ -30,7 +31,7 @@ from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError, client_nam
 _MOST_TASKS = 16  # Each sends a whole vector back.
 
 
-class PairwiseServer(Server):
+class PairwiseServer(BoundServer):
     """Opens each phase with a request to every client that is still there."""
 
     def __init__(self, round: Round, name: str, sizes: Neighbourhood) -> None:
@@ -48,7 +49,7 @@ class PairwiseServer(Server):
         self._revealed: dict[int, dict[int, memoryview]] = {}  # By owner, holder.
 
     def fork(self) -> Server:
-        return Server(self.round, self.name)  # Adding uploads takes no set-up state.
+        return BoundServer(self.round, self.name)  # Uploads need no set-up state.
 
     def begin(self, phase: str) -> list[Message]:
         bodies = {
@@ -132,6 +133,7 @@ class PairwiseServer(Server):
     def _unmask_requests(self) -> dict[int, list[bytes]]:
         alive = self.contributors
         self._require_enough(len(alive), UPLOAD)
+        self.require_one_broadcast()
         if not self._graph.connects(alive):
             raise RoundAborted(
                 f"The {len(alive)} clients that finished the upload phase are no "
@@ -190,7 +192,9 @@ class PairwiseServer(Server):
         points = [place + 1 for place, peer in enumerate(roster) if peer in revealed]
         del points[self._sizes.threshold :]
         shares = b"".join(revealed[roster[point - 1]] for point in points)
-        return unmasking.Owner(owner, points, shares, expected, peers)
+        return unmasking.Owner(
+            owner, points, shares, expected, peers, min(self.digests)
+        )
 
     def _require_enough(self, alive: int, phase: str) -> None:
         self.round.require_clients(alive, phase)

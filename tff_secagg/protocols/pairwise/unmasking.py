@@ -25,11 +25,12 @@ class Owner(NamedTuple):
     shares: bytes
     expected: bytes  # Its commitment if it uploaded, and else its public mask key.
     peers: Mapping[int, bytes]  # If it did not: the mask keys of neighbours that did.
+    digest: bytes  # Of the broadcast that those received.
 
 
 def seeds(round: Round, owners: Iterable[Owner]) -> Iterator[tuple[bool, bytes]]:
     """Yields each seed whose expansion must be added, or else subtracted."""
-    for owner, points, joined, expected, peers in owners:
+    for owner, points, joined, expected, peers, digest in owners:
         shares = np.frombuffer(joined, "<u4").reshape(len(points), -1)
         secret = shamir.interpolate(points, shares, common.PRIME).tobytes()
         if not peers:
@@ -41,7 +42,8 @@ def seeds(round: Round, owners: Iterable[Owner]) -> Iterator[tuple[bool, bytes]]
         if key.public != expected:
             raise _wrong_shares(owner)
         for peer, public in peers.items():
-            yield owner < peer, common.pair_seed(round, key.agree(public), owner, peer)
+            agreed = key.agree(public)
+            yield owner < peer, common.pair_seed(round, agreed, digest, owner, peer)
 
 
 def packed_masks(round: Round, owners: Iterable[Owner]) -> bytes | ProtocolError:
