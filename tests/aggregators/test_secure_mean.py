@@ -174,3 +174,38 @@ def test_verified_refuses_an_update_without_a_proven_norm(factory):
 def test_verified_takes_a_fixed_bound_on_each_element():
     with sa.simulate(sa.Verified()):
         assert rounds_of(sa.fixed_point_sum(4))([1, 2, 3]).result == 6
+
+
+@pytest.mark.parametrize(
+    "make", [sa.robust_mean, sa.clipping_factory, sa.zeroing_factory]
+)
+def test_values_that_a_norms_step_rounds_away_are_refused(make):
+    with pytest.raises(sa.InputError, match="too small"):
+        rounds_of(make())([1e-8] * 3, [1] * 3)
+    assert rounds_of(make())([0] * 3, [1] * 3).result == 0
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda readings: sa.build_statistics(lower=0, upper=1)(readings)["mean"],
+        lambda readings: sa.build_quantiles(0.5, lower=0, upper=1)(readings),
+        lambda readings: sa.build_histogram([0, 1])(readings)[0] / 2,
+        lambda readings: sa.build_share_above()(readings, 0.0) / 2,
+    ],
+    ids=range(4),
+)
+def test_one_clients_readings_are_not_released(compute):
+    readings = [[0.5], [], [math.nan]]
+    with pytest.raises(sa.RoundAborted, match="single client"):
+        compute(readings)
+    with sa.simulate(min_clients=1):
+        assert compute(readings) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_the_loss_of_the_only_client_with_examples_is_not_released(model_fn, cohort):
+    process = sa.build_fed_avg(model_fn, tff.learning.optimizers.build_sgdm(0.1))
+    for useful in 1, 2:
+        data = [*cohort[:useful], *[cohort[0].take(0)] * (3 - useful)]
+        metrics = process.next(process.initialize(), data).metrics
+        assert np.isnan(metrics["training"]["loss"]) == (useful == 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tff_secagg import sharefiles
+from tff_secagg import InputError, sharefiles
 from tff_secagg.sharefiles import wide
 
 FIXTURES = Path(__file__).parent / "version_2"
@@ -83,3 +83,10 @@ def test_stored_files_of_version_2_open():
     result = sharefiles.combine(sorted(FIXTURES.iterdir()), like)
     assert result["variance"].tolist() == np.float32([50, -900, 0.0003]).tolist()
     assert result["steps"] == 7
+
+
+def test_the_mean_of_only_integers_is_not_rounded():
+    report = sharefiles.split([{"w": [1]}, {"w": [2]}], "shares")
+    files = [*report.shares["A"], *report.shares["B"]]
+    with pytest.raises(InputError, match="no whole number"):
+        sharefiles.combine(files, {"w": [0]}, mean=True)

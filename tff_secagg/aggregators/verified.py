@@ -40,6 +40,7 @@ def verified_mean(
         weighted: Whether the factory takes weights.
         max_weight: Larger weights count as this. A weighted mean needs it, and it
             should be tight: cheaters will claim it, and smaller weights lose precision.
+            A step is 3·10⁻⁸ of the norm, times ``max_weight`` over the mean weight.
         max_clip: A quantile's norm never rises above this, whatever the votes. By
             default it is ten times the first norm.
 

@@ -1,6 +1,7 @@
 """Statistics of readings that are spread over clients, from secure sums alone.
 
 Each client holds any number of readings. Those that are NaN are missing, and left out.
+A result from one client's readings is refused, unless ``min_clients`` allows one.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.aggregators.compose import tensors
+from tff_secagg.aggregators.norms import lone_client
 from tff_secagg.errors import InputError
 from tff_secagg.processes import long_numbers
 from tff_secagg.processes.long_numbers import LongFormat, carried, product
@@ -95,8 +97,8 @@ def build_statistics(
 
     @federated(_at_clients(readings_type))
     def compute(readings: tff.Value) -> tff.Value:
-        counts, sums = tff.federated_map(_on_readings(local_sums), readings)
-        counts = tff.federated_secure_sum_bitwidth(counts, _COUNT_BITS)
+        (counts, sums), flags = tff.federated_map(_on_readings(local_sums), readings)
+        counts = _total(counts, flags)
         if powers:
             sums = tff.federated_secure_sum_bitwidth(sums, long_numbers.SENT_BITS)
         else:
@@ -160,8 +162,7 @@ def build_histogram(
 
     @federated(_at_clients(readings_type))
     def compute(readings: tff.Value) -> tff.Value:
-        counts = tff.federated_map(_on_readings(local_counts), readings)
-        return tff.federated_secure_sum_bitwidth(counts, _COUNT_BITS)
+        return _total(*tff.federated_map(_on_readings(local_counts), readings))
 
     return compute
 
@@ -177,6 +178,8 @@ def build_quantiles(
     """Build ``readings -> values``: quantiles, read off a secure histogram.
 
     Each value is within one bin's width of the true quantile, or NaN with no readings.
+    That is the least reading that reaches it, NumPy's "inverted_cdf", with no
+    interpolation between readings.
     A quantile outside ``[lower, upper]`` is an error. The server learns the whole
     histogram.
 
@@ -261,13 +264,14 @@ def build_share_above(*, readings_type: tff.Type | None = None) -> tff.Computati
 
     def local_counts(readings: Readings, threshold: tf.Tensor) -> object:
         values = _present(readings)
-        return tf.math.count_nonzero(values > threshold), tf.size(values, tf.int64)
+        counts = tf.math.count_nonzero(values > threshold), tf.size(values, tf.int64)
+        return counts, lone_client.flags(tf.size(values) > 0)
 
     @federated(_at_clients(readings_type), tff.FederatedType(np.float64, tff.SERVER))
     def compute(readings: tff.Value, threshold: tff.Value) -> tff.Value:
         sent = tff.federated_broadcast(threshold)
         counts = tff.federated_map(tensorflow()(local_counts), (readings, sent))
-        above, total = tff.federated_secure_sum_bitwidth(counts, _COUNT_BITS)
+        above, total = _total(*counts)
         return tff.federated_map(tensorflow()(lambda a, b: a / b), (above, total))
 
     return compute
@@ -306,7 +310,19 @@ def _at_clients(readings_type: tff.Type | None) -> tff.FederatedType:
 
 
 def _on_readings(function: Callable[[tf.Tensor], object]) -> tff.Computation:
-    return tensorflow()(lambda readings: function(_present(readings)))
+    """Return a client's computation: ``function``'s result, and flags for `_total`."""
+
+    def local(readings: Readings) -> object:
+        values = _present(readings)
+        return function(values), lone_client.flags(tf.size(values) > 0)
+
+    return tensorflow()(local)
+
+
+def _total(counts: tff.Value, flags: tff.Value) -> tff.Value:
+    """Sum counts, and fail the round if only one client has readings."""
+    total = tff.federated_secure_sum_bitwidth(counts, _COUNT_BITS)
+    return lone_client.refused_if_alone(total, flags)
 
 
 def _present(readings: Readings) -> tf.Tensor:

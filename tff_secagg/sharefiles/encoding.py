@@ -163,6 +163,13 @@ class Encoding:
             else:
                 values = wide.to_floats(part) / divisor
             if layer.integer and values.dtype.kind == "f":
+                # Beside floats, integers are counters, such as BatchNorm's.
+                if (values % 1).any() and all(one.integer for one in self.layout):
+                    raise InputError(
+                        f"The mean of layer {layer.name!r} is no whole number, and "
+                        "would be rounded. Split the models as floats, or take their "
+                        "sum."
+                    )
                 values = np.rint(values).astype(np.int64)
             fitted = _narrowed(values, like[layer.name].dtype)
             decoded[layer.name] = fitted.reshape(layer.shape)

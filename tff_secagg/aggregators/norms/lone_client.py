@@ -23,8 +23,8 @@ from tff_secagg.bridge.marks import tagged
 from tff_secagg.errors import RoundAborted
 
 _ALONE = RoundAborted(
-    "The result would be the value of a single client, since the others were zeroed or "
-    "have no weight. Invite more clients, or allow that with min_clients=1."
+    "The result would be the value of a single client, since the others were zeroed, "
+    "or have no weight or data. Invite more clients, or allow that with min_clients=1."
 )
 _NOBODY = RoundAborted("Every weight is zero, so there is no mean.")
 
@@ -42,6 +42,16 @@ def minimum_flag() -> Tensor:
 def is_alone(counted: Tensor, minimum: Tensor) -> Tensor:
     """``minimum`` is ``min_clients`` or, on another runtime, the number of uploads."""
     return tf.equal(counted, 1) & (minimum > 1)
+
+
+def refused_if_alone(result: Value, sent: Value) -> Value:
+    """Return a value at the server, or fail the round if one client is alone in it."""
+
+    def release(member: Struct, totals: Struct) -> object:
+        values = tensors.refused_if(is_alone(*totals), _ALONE, tensors.leaves(member))
+        return tensors.pack(result.type_signature.member, values)
+
+    return tensors.apply(release, result, tff.federated_secure_sum(sent, 1))
 
 
 def guarded(output: Output, sent: Value, known: Known) -> Output:

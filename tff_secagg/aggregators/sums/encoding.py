@@ -191,8 +191,7 @@ def narrow_total(total: Tensor, dtype: tf.DType) -> Tensor:
     else:
         fits = (total >= int(dtype.min)) & (total <= min(int(dtype.max), tf.int64.max))
     wider = total.dtype.name
-    return tensors.checked(
-        narrow,
-        tf.reduce_all(fits),
-        f"The sum does not fit {dtype.name}. Cast the values to {wider} first.",
+    error = InputError(
+        f"The sum does not fit {dtype.name}. Cast the values to {wider} first."
     )
+    return tensors.refused_if(~tf.reduce_all(fits), error, narrow)

@@ -52,7 +52,7 @@ _BEYOND = {
 }
 _TOO_SMALL = InputError(
     "The values are too small beside their range, so they would be lost in rounding. "
-    "Give a bound, and with weights a max_weight, close to the largest real ones."
+    "Give a bound, clip or zero close to the real values, and likewise max_weight."
 )
 _TOO_FEW_BITS = InputError(
     "Everything was rounded to zero, since the values are smaller than a step. Give "
@@ -235,17 +235,14 @@ class _Encoder:
     def _fewest_steps(self) -> float | None:
         """A sum that stays under this many steps, in every element, is mostly rounding.
 
-        It is None where rounding is unbiased, or negligible beside a norm that the user
-        chose.
+        It is None where rounding is unbiased, or clients may not be counted.
         """
         config = self.config
         if not self.known.counts:
             return None
         if config.is_precise(self.known):
             return 2.0**26
-        if config.rounding is Rounding.STOCHASTIC:
-            return None
-        return None if self.inherits and config.bits is None else 1.0
+        return None if config.rounding is Rounding.STOCHASTIC else 1.0
 
     @property
     def _range_binds(self) -> bool:

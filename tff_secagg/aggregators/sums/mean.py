@@ -29,12 +29,12 @@ from tff_secagg.support.checks import store
 _SMALL_WEIGHT = 0.00999999  # Just under 0.01, so that float32(0.01) is not small.
 _INVALID_WEIGHT = InputError("The weight of a client is negative, NaN or infinite.")
 _BEYOND_MAX_WEIGHT = InputError(
-    "The weight of a client is above max_weight, so the mean would be wrong. Give a "
-    "larger max_weight, or scale the weights down."
+    "The weight of a client is above the mean's max_weight, so the result would be "
+    "wrong. Give the mean a larger max_weight, or scale the weights down."
 )
 WEIGHTS_TOO_SMALL = InputError(
-    "The weights are too small beside max_weight, so the mean would be lost in "
-    "rounding. Give a max_weight close to the largest real weight."
+    "The weights are too small beside the mean's max_weight, and would be lost in "
+    "rounding. Give the mean a max_weight close to the largest real weight."
 )
 _NOT_WHOLE = InputError(
     "The mean of these integers is no whole number, and would be rounded to their "
@@ -108,7 +108,7 @@ class Mean:
                 error = self._rounding(of_values, totals) * clients / double(weight)
                 bounds = [norm, norm * (1 + 2**-20 + error)]
             means = _divide(list(groups), totals, weight, *bounds)
-            if known.exact and not any(dtype.is_floating for dtype in dtypes):
+            if known.counts and not any(dtype.is_floating for dtype in dtypes):
                 means = _checked_whole(means, totals, weight)
             parted = {
                 dtype: iter(tensors.parted(vector, like))

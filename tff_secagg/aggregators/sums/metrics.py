@@ -19,8 +19,7 @@ from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Type,
 from tff_secagg.aggregators.norms import lone_client
 from tff_secagg.aggregators.sums.encoding import MAX_BITS, bits_of_digits
 from tff_secagg.aggregators.sums.fixed_point import MAX_INTEGER, FixedPointSum
-from tff_secagg.bridge.mark_types import Tag
-from tff_secagg.bridge.marks import note_aggregator, tagged
+from tff_secagg.bridge.marks import note_aggregator
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
@@ -53,7 +52,7 @@ def secure_metrics(
 
     Returns:
         A `MetricsAggregator`. A metric comes out as NaN if it is finite on no client,
-        or on just one where ``min_clients`` asks for more.
+        or if it would be one client's where ``min_clients`` asks for more.
 
     Raises:
         InputError: A bound is not positive and finite.
@@ -247,26 +246,29 @@ class _MetricsSum:
                 for group, usable in zip(groups, finite, strict=True)
                 for tensor in group
             ]
-            flags = [tensors.any_of([~usable for usable in finite]), *finite]
-            one = tagged(tf.constant(1), Tag.ONE)
-            counts = [tensors.as_count(flags), lone_client.minimum_flag(), one]
+            # A client with no examples hides nobody.
+            has_data = True
+            if "num_examples" in metric_names(known.value_type):
+                has_data = tf.reduce_any(tensors.leaves(metrics["num_examples"])[0] > 0)
+            broken = [~usable for usable in finite]
+            counted = [usable & has_data for usable in finite]
+            flags = [*map(tensors.as_count, (tensors.any_of(broken), broken, counted))]
+            counts = [*flags, lone_client.minimum_flag()]
             return cleaned, counts
 
         def finish(totals: Struct, counts: Struct) -> object:
-            flags, minimum, clients = counts
-            nonfinite, *usable = tf.unstack(flags)
+            nonfinite, *by_metric, minimum = counts
             sums, marked = iter(totals), []
-            for metric, count in zip(known.value_type, usable, strict=True):
+            for metric, broken, count in zip(
+                known.value_type, *map(tf.unstack, by_metric), strict=True
+            ):
                 # A total of zero from no client would look like data.
-                unusable = (count < 1) | lone_client.is_alone(count, minimum)
-                if not self.leaves_out:
-                    unusable = count < clients
+                spoilt = (broken > 0) & ((count < 1) | (not self.leaves_out))
+                unusable = spoilt | lone_client.is_alone(count, minimum)
                 for dtype in tensors.dtypes(metric):
                     tensor = tf.cast(next(sums), dtype)
                     if dtype.is_floating:
-                        tensor = tf.where(
-                            (nonfinite > 0) & unusable, _nan(tensor), tensor
-                        )
+                        tensor = tf.where(unusable, _nan(tensor), tensor)
                     marked.append(tensor)
             return tensors.pack(known.value_type, marked), nonfinite
 
@@ -275,13 +277,7 @@ class _MetricsSum:
             output = total.next(state, Pending(cleaned, pending.terms))
             counts = tff.federated_secure_sum(flags, 1)
             result, nonfinite = tensors.apply(finish, output.result, counts)
-            measurements = {
-                name: output.measurements[name]
-                for name in ("upper_clipped_count", "lower_clipped_count")
-            }
-            return Output(
-                output.state, result, {"nonfinite_count": nonfinite, **measurements}
-            )
+            return Output(output.state, result, {"nonfinite_count": nonfinite})
 
         return Step(total.initialize, next_fn)
 
