@@ -45,12 +45,16 @@ def measure(
 
 
 def peer_python(name: str, *requirements: str) -> Path:
-    """Install a peer once, apart from TFF, whose pins it cannot live with."""
+    """Install a peer once, apart from TFF, whose pins it cannot live with.
+
+    The variable ``PEER_PYTHON`` names its interpreter, if this one is too new for it.
+    """
     venv = ROOT / f".venv-{name}"
     python, ready = venv / "bin" / "python", venv / f"has-{requirements[-1]}"
     if not ready.exists():
         print(f"Installing {' '.join(requirements)} into {venv.name}.", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        base = os.environ.get("PEER_PYTHON", sys.executable)
+        subprocess.run([base, "-m", "venv", "--clear", venv], check=True)
         install = [python, "-m", "pip", "install", "--quiet", *requirements]
         subprocess.run(install, check=True, stdout=sys.stderr)
         ready.touch()

@@ -178,6 +178,17 @@ def test_normalization_uses_statistics_that_arrive_as_weights(ours, optimize):
     np.testing.assert_allclose(result.model(X), predicted, atol=1e-4)
 
 
+def test_bins_that_would_arrive_as_weights_are_refused():
+    def model_fn(**options):
+        bins = layers.Discretization(output_mode="count", **options)
+        return lambda: variable_model(bins.from_config(bins.get_config()))
+
+    with pytest.raises(sa.InputError, match="bin_boundaries"):
+        sa.build_federated_evaluation(model_fn(num_bins=2))
+    evaluate = sa.build_federated_evaluation(model_fn(bin_boundaries=[0.0]))
+    assert not sa.audit(evaluate).leaks
+
+
 def test_normalization_follows_weights_that_tff_assigns():
     model = keras_model(layers.Normalization())
     statistics = [np.float32([1, 2]), np.float32([4, 16]), np.int64(9)]

@@ -49,7 +49,7 @@ def secure_mean(
     """Return a factory for the mean, through secure sums.
 
     With no arguments the mean is true to float32, or else the round raises an error
-    that says why. That takes about 230 bits for each float. For a model's updates, use
+    that says why. That takes about 245 bits for each float. For a model's updates, use
     `robust_mean`, which takes about 47.
 
     Args:

@@ -22,7 +22,7 @@ import numpy as np
 import wrapt
 
 from tff_secagg.bridge import extras, keras_versions
-from tff_secagg.errors import UnsupportedError
+from tff_secagg.errors import InputError, UnsupportedError
 from tff_secagg.support.memory import LARGEST_REUSED_BYTES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -51,6 +51,7 @@ def adapt_tff() -> None:
         _needing_tensorboard,
     )
     wrapt.register_post_import_hook(_normalize_by_weights, "tf_keras")
+    wrapt.register_post_import_hook(_refuse_empty_bins, "tf_keras")
     atexit.register(_drop_default_context)
     os.register_at_fork(after_in_child=_note_fork)
     # Keras 3 has no such module, but takes over a second to load and say so, when
@@ -155,6 +156,27 @@ def _normalize_by_weights(keras: ModuleType) -> None:
 
     for name in "mean", "variance":
         setattr(keras.layers.Normalization, name, statistic(name))
+
+
+def _refuse_empty_bins(keras: ModuleType) -> None:
+    """Refuse to trace a ``Discretization`` layer that would put all in one bin.
+
+    Its boundaries are constants of the graph, so weights that arrive cannot set them.
+    """
+    tf = importlib.import_module("tensorflow")
+    call = keras.layers.Discretization.call
+
+    @functools.wraps(call)
+    def checked(layer: Any, inputs: object) -> object:
+        is_empty = layer.input_bin_boundaries is None and not len(layer.bin_boundaries)
+        if is_empty and not tf.compat.v1.executing_eagerly_outside_functions():
+            raise InputError(
+                f"The Discretization layer {layer.name!r} cannot take its bins from "
+                "weights under TFF. Give it bin_boundaries."
+            )
+        return call(layer, inputs)
+
+    keras.layers.Discretization.call = checked
 
 
 def _note_fork() -> None:
