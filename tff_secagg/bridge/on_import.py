@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,9 @@ _QUERY_PACKAGE = "tensorflow_privacy"
 
 def prepare(package: str) -> None:
     """Ready the process for ``package``, whose import has just begun."""
+    if importlib.util.find_spec("distutils") is None:
+        # setuptools supplies it at start-up, which a running notebook has missed.
+        importlib.import_module("setuptools")
     keras_versions.use_keras_2()
     if package == _QUERY_PACKAGE:
         extras.defer_discrete_gaussian()
