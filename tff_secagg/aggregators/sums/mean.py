@@ -29,11 +29,11 @@ from tff_secagg.support.checks import store
 _SMALL_WEIGHT = 0.00999999  # Just under 0.01, so that float32(0.01) is not small.
 _INVALID_WEIGHT = InputError("The weight of a client is negative, NaN or infinite.")
 _BEYOND_MAX_WEIGHT = InputError(
-    "The weight of a client is above the mean's max_weight, so the result would be "
+    "The weight of a client is above its max_weight, so the result would be "
     "wrong. Give the mean a larger max_weight, or scale the weights down."
 )
 WEIGHTS_TOO_SMALL = InputError(
-    "The weights are too small beside the mean's max_weight, and would be lost in "
+    "The weights are too small beside their max_weight, and would be lost in "
     "rounding. Give the mean a max_weight close to the largest real weight."
 )
 _NOT_WHOLE = InputError(
