@@ -63,6 +63,7 @@ nav:
       - reference/simulation.md
       - reference/protocols.md
       - reference/aggregators.md
+      - reference/privacy.md
       - reference/processes.md
       - reference/experiments.md
       - reference/data.md

@@ -42,6 +42,7 @@ from .errors import UnsupportedError as UnsupportedError
 from .experiments.estimate import estimate_epsilon as estimate_epsilon
 from .experiments.histories import load_history as load_history
 from .experiments.plots import plot_runs as plot_runs
+from .experiments.privacy.statement import PrivacyStatement as PrivacyStatement
 from .experiments.result import ExperimentResult as ExperimentResult
 from .experiments.runner import run_experiment as run_experiment
 from .experiments.store.models import load_model as load_model

@@ -99,7 +99,7 @@ def test_other_events_keep_their_renyi_bound_and_their_spelling():
     assert exact_renyi_epsilon(0.1, 100, 1e-5) == pytest.approx(7.8993, rel=1e-4)
     assert epsilon({spent: 100}, 1e-5) == pytest.approx(7.90385, rel=1e-5)
     everything = (*spent, Skellam(2.0), Correlated(1.0, *toeplitz.PUBLISHED, 3, 4))
-    assert costs.read(costs.spell(everything)) == everything
+    assert costs.from_text(costs.to_text(everything)) == everything
     assert renyi_epsilon({(Gaussian(1),): 1}, 1e-5) == pytest.approx(4.7285, rel=1e-4)
 
 

@@ -40,7 +40,8 @@ def completed(monkeypatch):
 
 def test_defaults_are_those_that_the_first_release_recorded(completed):
     recorded = json.loads((FIXTURES / "run-v1" / "run.json").read_text())["settings"]
-    args = completed("--noise-multiplier", 0.5)
+    args = completed("--noise-multiplier", 0.5, "--public-share", 0.3, "--seed", 5)
+    args["seed"] = completed()["seed"]
     shared = recorded.keys() & args.keys()
     assert len(shared) == 30
     assert {name: args[name] for name in shared} == {n: recorded[n] for n in shared}
@@ -87,8 +88,9 @@ def test_an_older_run_gets_the_arrays_that_it_began_with(tmp_path, column, mark)
     digest = examples.digest(data.held_out_split(began))
     args = _parser().parse_args(["train", "--data", str(tmp_path / "a.tsv")])
     settings.complete(args, resumed=False, after_loading=False)
-    stored = SimpleNamespace(settings={"data_sha256": digest})
-    assert examples.digest(examples.load(args, stored)) == digest
+    stored = SimpleNamespace(settings={"data_sha256": digest}, notes={})
+    rows = examples.load(args, stored)
+    assert examples.digest((rows.train, rows.test)) == digest
 
 
 def test_a_new_flag_is_one_entry_and_older_runs_keep_their_value(

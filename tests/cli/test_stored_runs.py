@@ -37,8 +37,8 @@ def resume(tmp_path, monkeypatch):
         out = shutil.copytree(FIXTURES / name, tmp_path / name)
         flags = ["--data", FIXTURES / "sites.csv", "--out", out, "--rounds", 5]
         assert main(["train", "--resume", *map(str, flags)]) == 0
-        assert json.loads((out / "run.json").read_text())["version"] == 3
-        history = sa.load_history(out)
+        assert json.loads((out / "run.json").read_text())["version"] == 4
+        history = sa.load_history(out, secret=True)
         pd.testing.assert_frame_equal(history[:2], sa.load_history(FIXTURES / name))
         return history, cohorts
 
@@ -97,6 +97,31 @@ def test_a_budget_keeps_its_noise_when_a_search_would_end_elsewhere(
     assert len(history) == rounds
     assert history.epsilon.iloc[-1] == pytest.approx(8, rel=1e-3)
     assert len(json.loads((out / "privacy.json").read_text())["rounds"]) == 1
+
+
+@pytest.mark.parametrize("name", ["run-v2-sampled", "run-v2-correlated"])
+def test_what_an_earlier_folder_showed_moves_into_secret(resume, tmp_path, name):
+    resume(name)
+    out = tmp_path / name
+    shown = {path.name for path in out.iterdir()} - {"lock", "secret"}
+    assert shown == {
+        *("run.json", "metrics.csv", "privacy.json"),
+        *("model.keras", "preprocessing.json"),
+    }
+    assert "data_sha256" not in (out / "run.json").read_text()
+    assert ("contributors" in sa.load_history(out)) == ("sampled" not in name)
+    assert "read from every row" in (out / "privacy.json").read_text()
+
+
+def test_a_private_run_of_the_fourth_version_resumes(tmp_path):
+    """It had `--public-share 0.3 --privacy correlated --epsilon 8 --rounds 5`."""
+    out = shutil.copytree(FIXTURES / "run-v4-correlated", tmp_path / "run")
+    flags = ["--data", FIXTURES / "sites.csv", "--out", out]
+    assert main(["train", "--resume", *map(str, flags)]) == 0
+    history = sa.load_history(out, secret=True)
+    stored = sa.load_history(FIXTURES / "run-v4-correlated", secret=True)
+    pd.testing.assert_frame_equal(history[:2], stored)
+    assert history.epsilon.iloc[-1] == pytest.approx(8, rel=1e-3)
 
 
 def test_a_run_on_a_table_with_categories_and_gaps_goes_on_as_it_began(tmp_path):

@@ -109,13 +109,11 @@ def test_a_stored_run_of_the_first_format_opens_and_resumes(tmp_path, capsys):
     assert right.mean() == stored.test_accuracy.iloc[-1]
 
     assert train("--out", out, "--resume", "--data", TABLE, "--rounds", 3) == 0
-    history = sa.load_history(out)
+    history = sa.load_history(out, secret=True)
     pd.testing.assert_frame_equal(history[:2], stored)
     epsilon = sa.private_mean(0.5, 100).epsilon(3, 1e-5)
     assert history.epsilon.iloc[-1] == pytest.approx(epsilon)
-    assert (
-        f"ε = {epsilon:.4g} at δ = 1e-05, for the model only" in capsys.readouterr().out
-    )
+    assert f"ε = {epsilon:.4g} at δ = 1e-05" in capsys.readouterr().out
     assert not any(name.startswith("train_") or "_count" in name for name in history)
 
 
@@ -137,10 +135,11 @@ def test_a_dask_cluster_gives_the_same_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("protocol", "scope"),
-    [("additive", "against the server too"), ("plaintext", "sees each client's")],
+    [("additive", "the server too"), ("plaintext", "sees each client's")],
 )
 def test_distributed_noise_meets_a_target_epsilon(tmp_path, capsys, protocol, scope):
     flags = ["--privacy", "distributed", "--epsilon", 5, "--rounds", 2, "--clip", 0.5]
+    flags += ["--public-share", 0.3]
     assert (
         train("--data", TABLE, "--out", tmp_path, "--protocol", protocol, *flags) == 0
     )

@@ -78,7 +78,7 @@ def test_a_single_logit_that_starts_at_zero_is_no_probability(tmp_path):
         "def model(): return k.Sequential([k.layers.Dense(1, None, True, 'zeros')])\n"
     )
     rows = data.Examples(np.float32([[0.2], [-3]]), [1, 0])
-    model = Predictor(f"{tmp_path}/mine.py", rows, 0, False, rows)
+    model = Predictor(f"{tmp_path}/mine.py", rows, 0, False)
     weights = ModelWeights([np.ones((1, 1), "f"), [0.0]], [])
     loss = np.mean(np.log1p(np.exp([-0.2, -3])))
     assert model.evaluate(weights, rows) == {"accuracy": 1, "loss": pytest.approx(loss)}
@@ -86,10 +86,11 @@ def test_a_single_logit_that_starts_at_zero_is_no_probability(tmp_path):
 
 def test_a_private_run_saves_nothing_fitted_to_training_rows(train, visits, tmp_path):
     flags = "--noise-multiplier 1 --rounds 1 --clients 5 --protocol verified"
+    held_out = visits[:60].assign(age=visits.age[:60] + 5)
+    held_out.to_csv(tmp_path / "public.csv", index=False)
+    flags += f" --public {tmp_path}/public.csv"
     history = train(visits, f"{flags} --attackers 0.2 --attack-scale -100")
     assert (history.rejected[0], history.contributors[0]) == (1, 4)
-    rows = {"row": visits.index, "y": visits.label}
-    held_out = visits.loc[data.held_out_split(rows)[1]["row"]]
     saved = json.loads((tmp_path / "run" / "preprocessing.json").read_text())
     assert saved["columns"][1]["mean"] == pytest.approx(held_out.age.mean())
 

@@ -7,7 +7,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg.executor.local_graph import LocalGraph
-from tff_secagg.executor.tuned.conditions import obstacle
+from tff_secagg.executor.tuned.eligibility import obstacle
 from tff_secagg.runtime.compiled import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")

@@ -161,7 +161,7 @@ def test_secret_cohorts_are_not_recorded(tmp_path):
     mean = sa.private_mean(1.0, 5, clip=1.0).create(tff.TensorType(np.float32))
     options = {"sampling_rate": 0.5, "out": tmp_path}
     result = run(sa.simulate(min_clients=0), 2, mean, [0.5] * 40, **options)
-    assert result.history.contributors.min() > 0
+    assert sa.load_history(tmp_path, secret=True).contributors.min() > 0
     assert result.clients.empty
     assert sa.load_history(tmp_path, by_client=True).empty
 

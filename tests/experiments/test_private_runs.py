@@ -74,11 +74,12 @@ def test_calls_from_python_add_up_and_what_is_outside_is_named_once(process):
         return process.next(process.next(state, values).state, values)
 
     mixed = types.SimpleNamespace(initialize=process.initialize, next=step)
-    with pytest.warns(sa.LeakWarning, match="outside the privacy budget") as caught:
-        assert run(mixed).epsilon == pytest.approx(MEAN.epsilon(6, DELTA))
-    (warning,) = (one for one in caught if one.category is sa.LeakWarning)
-    assert "age: int32" in str(warning.message)
-    assert warning.filename == __file__
+    with pytest.raises(sa.LeakError, match="age: int32"):
+        run(mixed)
+    result = run(mixed, allow_uncovered=True)
+    assert result.covered_epsilon == pytest.approx(MEAN.epsilon(6, DELTA))
+    (release,) = result.privacy.uncovered
+    assert "age: int32" in release
 
 
 def test_rounds_that_servers_could_finish_are_charged():
@@ -100,7 +101,7 @@ def test_a_kill_never_takes_a_run_past_its_budget(process, tmp_path, capsys):
         assert "Stopped after 3 of 4 rounds" in capsys.readouterr().err
 
 
-def test_poisson_cohorts_are_amplified_and_no_seed_repeats_them(process):
+def test_poisson_cohorts_are_amplified_and_no_seed_repeats_them(process, tmp_path):
     first, second = Recorded(), Recorded()
     for clients in first, second:
         options = {"sampling_rate": 0.25, "evaluate": clients.end_round}
@@ -108,7 +109,8 @@ def test_poisson_cohorts_are_amplified_and_no_seed_repeats_them(process):
     assert result.epsilon == MEAN.epsilon(12, DELTA, sampling_rate=0.25)
     assert list(map(sorted, first.cohorts)) != list(map(sorted, second.cohorts))
     assert 35 < sum(map(len, first.cohorts + second.cohorts)) < 115
-    nobody = run(process, 1, sampling_rate=1e-9).history
+    run(process, 1, sampling_rate=1e-9, out=tmp_path)
+    nobody = sa.load_history(tmp_path, secret=True)
     assert (nobody.contributors[0], nobody.aborted[0]) == (0, 0)
     with sa.simulate(), pytest.raises(sa.InputError, match="min_clients=0"):
         run(process, sampling_rate=0.5)
@@ -139,7 +141,7 @@ def test_separation_holds_across_aborts_and_a_kill(correlated, tmp_path):
         joined = [step for step, cohort in enumerate(steps) if client in cohort]
         assert 1 <= len(joined) <= 3 and (np.diff(joined) >= 3).all()
     assert result.epsilon > mean.epsilon(len(steps), DELTA) * 1.02
-    assert (tmp_path / "checkpoints" / "SECRET.txt").exists()
+    assert {path.parent.parent.name for path in tmp_path.rglob("*.npz")} == {"secret"}
 
 
 @pytest.mark.parametrize(
@@ -192,20 +194,21 @@ def test_a_minimum_met_only_by_zeroed_clients_is_warned_of_once():
 @pytest.mark.parametrize("listed", [None, sa.private_mean(2.0, 5, clip=1.0)])
 def test_a_first_version_run_resumes_whatever_it_listed(process, tmp_path, listed):
     run(process, 2, out=tmp_path)
-    manifest = json.loads((tmp_path / "run.json").read_text())
-    del manifest["settings"]["run/independent_streams"]
-    figure = {"delta": DELTA, "epsilon_of_a_round": "2.16572"}
-    manifest["settings"]["run/privacy"] = listed and figure
-    (tmp_path / "run.json").write_text(json.dumps(manifest | {"version": 1}))
-    (tmp_path / "privacy.json").write_text('{"version": 1, "released_rounds": 2}')
+    folder = RunFolder(tmp_path)
+    settings, saved = folder.manifest().settings, folder.latest_checkpoint()
     if listed is None:  # Such a run kept no count, and had no column.
-        (tmp_path / "privacy.json").unlink()
-        folder = RunFolder(tmp_path)
-        saved = folder.latest_checkpoint()
         for row in saved.history:
             del row["epsilon"]
-        folder.begin(manifest["settings"], {}, saved, private=False)
-        folder.save_checkpoint(saved.arrays)
+    folder.clear()
+    folder.begin(settings, {}, saved, private=False)
+    folder.save_checkpoint(saved.arrays)
+    del settings["run/independent_streams"]
+    figure = {"delta": DELTA, "epsilon_of_a_round": "2.16572"}
+    settings["run/privacy"] = listed and figure
+    manifest = {"version": 1, "settings": settings, "notes": {}}
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    if listed is not None:
+        (tmp_path / "privacy.json").write_text('{"version": 1, "released_rounds": 2}')
     result = run(process, 3, out=tmp_path, resume=True, privacy=listed)
     assert len(result.history) == 3
     assert result.epsilon == (listed and MEAN.epsilon(3, DELTA))
@@ -255,7 +258,7 @@ def test_an_abort_after_a_finished_call_refunds_nothing(process):
 
 
 @pytest.mark.parametrize("noisy_round", [0, 1])
-def test_a_round_without_noise_in_a_private_run_is_named(process, noisy_round):
+def test_a_round_without_noise_in_a_private_run_is_refused(process, noisy_round):
     exact = tff.federated_computation(
         lambda ages: tff.federated_secure_sum(ages, 99),
         tff.FederatedType(np.int32, tff.CLIENTS),
@@ -268,5 +271,27 @@ def test_a_round_without_noise_in_a_private_run_is_named(process, noisy_round):
             exact([1] * 3)
         return number + 1, {}
 
-    with pytest.warns(sa.LeakWarning, match="outside the privacy budget"):
+    with pytest.raises(sa.LeakError, match="no noise covers"):
         run(types.SimpleNamespace(initialize=lambda: 0, next=step), 2)
+
+
+def test_an_earlier_run_with_uncovered_releases_resumes_with_no_finite_epsilon(
+    process, tmp_path
+):
+    exact = tff.federated_computation(
+        lambda ages: tff.federated_secure_sum(ages, 99),
+        tff.FederatedType(np.int32, tff.CLIENTS),
+    )
+    run(process, 2, out=tmp_path)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"version": 3}))
+    for rounds in 3, 4:
+        result = run(
+            process,
+            rounds,
+            out=tmp_path,
+            resume=True,
+            evaluate=lambda _: exact([1] * 3),
+        )
+        assert result.epsilon == np.inf
+        assert result.covered_epsilon == MEAN.epsilon(rounds, DELTA)

@@ -300,7 +300,7 @@ def test_damage_to_a_checkpoint_is_named_or_harmless(run, tmp_path):
     [
         (lambda out: (out / "run.json").write_text("{"), "run.json is damaged"),
         (lambda out: (out / "run.json").unlink(), "run.json is missing"),
-        (lambda out: (out / "run.json").write_text('{"version": 4}'), "newer"),
+        (lambda out: (out / "run.json").write_text('{"version": 5}'), "newer"),
         (lambda out: shutil.rmtree(out / "checkpoints"), "lost its checkpoints"),
     ],
 )

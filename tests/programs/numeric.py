@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import tff_secagg as sa
 from tests.programs import strategies
 from tff_secagg.crypto import compiled as kernels
-from tff_secagg.executor.tuned import tails
-from tff_secagg.runtime import compiled, crowds
+from tff_secagg.executor.tuned import fused_encoding
+from tff_secagg.runtime import compiled, vectorised_clients
 
 
 def _through(dtype):
@@ -173,9 +173,9 @@ def _forced(*patches):
 
 PATHS = {
     "tuned": lambda: sa.simulate(min_clients=0, strict=False),
-    "crowded": lambda: _forced((crowds, "FEWEST_CLIENTS", 1)),
+    "vectorised": lambda: _forced((vectorised_clients, "FEWEST_CLIENTS", 1)),
     "compiled": lambda: _forced(
-        (tails, "FEWEST_VALUES", 1),
+        (fused_encoding, "FEWEST_VALUES", 1),
         (kernels, "_LONG", 1),
         (kernels, "_VALUES_BEFORE_LOADING", 0),
     ),
@@ -226,7 +226,7 @@ def _around_stacking(program):
     """How many copies of the cohort fall just short of being stacked, and reach it."""
     if program["numeric"] != "vector" or program["size"] > 1000:
         return []
-    enough = -(-crowds.FEWEST_CLIENTS // program["clients"])
+    enough = -(-vectorised_clients.FEWEST_CLIENTS // program["clients"])
     return [enough - 1, enough]
 
 

@@ -7,8 +7,7 @@ import pytest
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from tff_secagg.runtime.roster import Roster
-from tff_secagg.runtime.simulation import attended_by, undisturbed
+from tff_secagg.runtime.round_context import Roster, RoundContext, in_round
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
 
@@ -55,10 +54,12 @@ def test_attackers_are_the_same_clients_in_any_cohort():
     assert hostile != sa.Attack(fraction=0.2, seed=1)._attackers(everyone)
     with sa.simulate(attack=attack) as run:
         for ids in (everyone[::-1], everyone[3:15]):
-            with attended_by(run, Roster(ids, everyone)):
+            with in_round(
+                RoundContext(run, run.settings, roster=Roster(ids, everyone))
+            ):
                 assert total([1] * len(ids)) == len(set(ids) - hostile)
             assert {ids[at] for at in run.rounds[-1].attackers} == hostile & set(ids)
-        with undisturbed(run):
+        with in_round(RoundContext(run, run.settings.for_other_clients())):
             assert total([1] * 20) == 20
 
 

@@ -56,13 +56,13 @@ Costs: TypeAlias = tuple[PrivacyCost, ...]  # All that one round's cohort goes t
 _KINDS = {kind.__name__: kind for kind in get_args(PrivacyCost)}
 
 
-def spell(costs: Iterable[PrivacyCost]) -> str:
+def to_text(costs: Iterable[PrivacyCost]) -> str:
     """Write costs as text. Computations and run folders store it: never change it."""
     return json.dumps([[type(c).__name__, *dataclasses.astuple(c)] for c in costs])
 
 
-def read(spelled: str) -> Costs:
-    """Undo `spell`."""
+def from_text(spelled: str) -> Costs:
+    """Undo `to_text`."""
     return tuple(
         _KINDS[kind](*(tuple(f) if isinstance(f, list) else f for f in fields))
         for kind, *fields in json.loads(spelled)
@@ -112,7 +112,7 @@ def agree(first: Costs, second: Costs) -> bool:
         return sum(precision(c.multiplier) for c in costs if isinstance(c, kind))
 
     def rest(costs: Costs) -> list[str]:
-        return sorted(spell([c]) for c in costs if isinstance(c, Correlated | Event))
+        return sorted(to_text([c]) for c in costs if isinstance(c, Correlated | Event))
 
     return rest(first) == rest(second) and all(
         math.isclose(total(first, kind), total(second, kind), rel_tol=1e-6)

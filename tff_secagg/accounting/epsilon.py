@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
+import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import dp_accounting
+import numpy as np
 import scipy.special
 from dp_accounting.pld import privacy_loss_distribution as pld
+from numpy.typing import NDArray
 
 from tff_secagg.accounting import toeplitz
 from tff_secagg.accounting.costs import (
@@ -24,11 +29,16 @@ from tff_secagg.accounting.costs import (
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
+_Floats = NDArray[np.float64]
+
 _USUAL_ORDERS = list(dp_accounting.rdp.rdp_privacy_accountant.DEFAULT_RDP_ORDERS)
 _ORDERS = [*_USUAL_ORDERS, *(2**power for power in range(11, 15))]
 # The bound for Skellam noise is proved for whole orders only.
 _WHOLE_ORDERS = [order for order in _ORDERS if order == int(order)]
-# Below this, the rounding errors of a privacy-loss distribution could rival δ.
+# A privacy-loss distribution is composed by a Fourier transform, whose rounding errors
+# grow with the rounds. So this much of δ, nine roundings of a float64, is set aside for
+# each round.
+_PLD_ERROR = 1e-15
 _LEAST_PLD_DELTA = 1e-11
 # Above this, such a distribution takes gigabytes, and its grid is too coarse to gain.
 _MOST_PLD_ROUNDS = 1_000_000
@@ -42,33 +52,64 @@ def epsilon(
     delta: float,
     sampling_rate: float | None = None,
     lost: int = 0,
+    unsampled: Mapping[Costs, int] | None = None,
 ) -> float:
-    """Return ε for so many rounds of each kind.
+    """Return the least ε that any of our methods proves.
 
-    ``lost`` says how many of them were released without moving the state on, which
-    matters to correlated noise alone.
+    Args:
+        spent: How many rounds of each cost there were.
+        delta: δ.
+        sampling_rate: Each client's chance to be in each of those rounds.
+        lost: How many of them were released without moving the state on, which matters
+            to correlated noise alone.
+        unsampled: Further releases, for which no sampling is claimed.
     """
     check_delta(delta)
     for rounds in spent.values():
         checks.whole_number("rounds", rounds, 0)
-    kinds = {type(cost) for costs in spent for cost in costs}
-    rate = 1.0 if sampling_rate is None else _checked_rate(sampling_rate, kinds)
-    spent = {costs: int(rounds) for costs, rounds in spent.items() if costs and rounds}
-    if not spent or rate == 0:
+    rate = 1.0
+    if sampling_rate is not None:
+        rate = _checked_rate(sampling_rate, _kinds(spent))
+    sampled = Counter({c: int(n) for c, n in spent.items() if c and n and rate})
+    others = Counter(unsampled or {})
+    everything = sampled + others
+    if not everything:
         return 0.0
-    total = sum(_precision(cost, n, lost) for cost, n in _uses(spent).items())
+    total = sum(_precision(cost, n, lost) for cost, n in _uses(everything).items())
     if total == math.inf:
         return math.inf
-    if kinds & {Skellam, Event}:
-        unsampled = renyi_epsilon(spent, delta, lost)
+    only_gaussians = not _kinds(everything) & {Skellam, Event}
+    if only_gaussians:
+        bounds = [gaussian_epsilon(math.sqrt(total), delta)]
     else:
-        unsampled = gaussian_epsilon(math.sqrt(total), delta)
-    if rate == 1 or unsampled == 0:
-        return unsampled
-    short = sum(spent.values()) <= _MOST_PLD_ROUNDS
-    tight = Event not in kinds and delta >= _LEAST_PLD_DELTA and short
-    sampled = _sampled_epsilon if tight else _sampled_renyi_epsilon
-    return min(unsampled, sampled(spent, delta, rate))
+        bounds = [renyi_epsilon(everything, delta, lost)]
+    if rate < 1 and sampled and bounds[0] > 0:
+        parts = [_Part(costs, count, rate) for costs, count in sampled.items()]
+        parts += [_Part(costs, count, 1.0) for costs, count in others.items()]
+        pld_bound, is_tight = math.inf, False
+        if only_gaussians:
+            pld_bound, is_tight = _pld_epsilon(tuple(parts), delta)
+        bounds.append(pld_bound)
+        if not is_tight:  # Else the Rényi bound, which is slow to find, cannot be less.
+            bounds.append(_sampled_renyi_epsilon(parts, delta))
+    return min(bounds)
+
+
+class _Part(NamedTuple):
+    """So many releases of one cost, each on clients that are sampled at one rate."""
+
+    costs: Costs
+    times: int
+    rate: float
+
+    @property
+    def mu(self) -> float:
+        """A round's Gaussians share one cohort, so they are sampled as one."""
+        return math.sqrt(sum(_precision(cost, 1) for cost in self.costs))
+
+
+def _kinds(spent: Iterable[Costs]) -> set[type[PrivacyCost]]:
+    return {type(cost) for costs in spent for cost in costs}
 
 
 def check_delta(delta: float) -> None:
@@ -152,49 +193,86 @@ def _event(spent: Mapping[Costs, int], lost: int = 0) -> dp_accounting.DpEvent:
 
 def renyi_epsilon(spent: Mapping[Costs, int], delta: float, lost: int = 0) -> float:
     """Return the looser ε that Rényi divergences give, without sampling."""
-    whole = any(isinstance(cost, Skellam) for costs in spent for cost in costs)
-    accountant = dp_accounting.rdp.RdpAccountant(_WHOLE_ORDERS if whole else _ORDERS)
+    orders = _WHOLE_ORDERS if Skellam in _kinds(spent) else _ORDERS
+    accountant = dp_accounting.rdp.RdpAccountant(orders)
     accountant.compose(_event(spent, lost))
-    return _epsilon_of(accountant, delta)
+    return _epsilon_of(orders, accountant.rdp, delta)
 
 
-def _epsilon_of(accountant: dp_accounting.rdp.RdpAccountant, delta: float) -> float:
+def _epsilon_of(orders: Sequence[float], divergences: _Floats, delta: float) -> float:
     # Rounding can make a tiny divergence negative, which dp-accounting reads as ε = 0.
-    if (accountant.rdp < 0).any():
+    if (divergences < 0).any():
         return math.inf
-    return float(accountant.get_epsilon(float(delta)))
+    return float(dp_accounting.rdp.compute_epsilon(orders, divergences, delta)[0])
 
 
-def _sampled_renyi_epsilon(
-    spent: Mapping[Costs, int], delta: float, rate: float
-) -> float:
-    """Return infinity where dp-accounting has no bound, so that none is claimed."""
-    accountant = dp_accounting.rdp.RdpAccountant(_USUAL_ORDERS)
-    for costs, rounds in spent.items():
-        event = dp_accounting.PoissonSampledDpEvent(rate, _event({costs: 1}))
-        if not accountant.supports(event):
-            return math.inf
-        accountant.compose(event, rounds)
-    return _epsilon_of(accountant, delta)
+def _sampled_renyi_epsilon(parts: Sequence[_Part], delta: float) -> float:
+    orders = tuple(_USUAL_ORDERS)
+    if Skellam in _kinds(part.costs for part in parts):
+        orders = tuple(order for order in orders if order == int(order))
+    total = np.zeros(len(orders))
+    for part in parts:
+        total += part.times * _divergences(part.costs, part.rate, orders)
+    return _epsilon_of(orders, total, delta)
 
 
-def _sampled_epsilon(spent: Mapping[Costs, int], delta: float, rate: float) -> float:
-    # A round's Gaussians share one cohort, so they are sampled as one.
-    rounds = [
-        (math.sqrt(sum(_precision(cost, 1) for cost in costs)), count)
-        for costs, count in spent.items()
-    ]
-    if max(mu for mu, _ in rounds) > 20:  # Such losses overflow dp-accounting's floats.
-        return _sampled_renyi_epsilon(spent, delta, rate)
-    step = max(_step(mu, rate, count) for mu, count in rounds)
-    losses = (_loss(mu, rate, step).self_compose(count) for mu, count in rounds)
+@functools.lru_cache(8)
+def _divergences(costs: Costs, rate: float, orders: tuple[float, ...]) -> _Floats:
+    """Return one release's Rényi divergences: infinite if no bound is known."""
+    event = _event({costs: 1})
+    if rate < 1:
+        event = dp_accounting.PoissonSampledDpEvent(rate, event)
+    accountant = dp_accounting.rdp.RdpAccountant(orders)
+    if not accountant.supports(event):
+        return np.full(len(orders), math.inf)
+    with _without_convergence_warnings():
+        accountant.compose(event)
+    return np.asarray(accountant.rdp)
+
+
+@contextlib.contextmanager
+def _without_convergence_warnings() -> Iterator[None]:
+    """dp-accounting logs each order that it leaves out, which only loosens ε."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "failed to converge" not in str(record.msg)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
+
+
+@functools.lru_cache(8)  # A run asks about the same rounds several times.
+def _pld_epsilon(parts: tuple[_Part, ...], delta: float) -> tuple[float, bool]:
+    """Compose privacy-loss distributions, and tell whether their grid was fine.
+
+    Where they are not sound, ε is infinite.
+    """
+    rounds = sum(part.times for part in parts)
+    left = delta - rounds * _PLD_ERROR
+    overflows = max(part.mu for part in parts) > 20  # dp-accounting's floats do.
+    if overflows or rounds > _MOST_PLD_ROUNDS:
+        return math.inf, False
+    if delta < _LEAST_PLD_DELTA or left < delta / 2:
+        return math.inf, False
+    step = max(_step(part.mu, part.rate, part.times) for part in parts)
+    losses = (_loss(p.mu, p.rate, step).self_compose(p.times) for p in parts)
     total = functools.reduce(lambda first, second: first.compose(second), losses)
-    return float(total.get_epsilon_for_delta(delta))
+    is_fine = all(step <= _spread(part.mu, part.rate) / 50 for part in parts)
+    return float(total.get_epsilon_for_delta(left)), is_fine
+
+
+def _spread(mu: float, rate: float) -> float:
+    """Return about the standard deviation of one round's privacy loss."""
+    return min(rate * math.sqrt(math.expm1(mu**2)), mu)
 
 
 def _step(mu: float, rate: float, rounds: int) -> float:
     """Choose the grid of losses. Any grid errs upwards; a finer one errs less."""
-    spread = min(rate * math.sqrt(math.expm1(mu**2)), mu)
+    spread = _spread(mu, rate)
     widest = math.log1p(rate * math.expm1(mu * (mu / 2 + 10)))
     step = max(spread / 50, widest / 1e5, spread * math.sqrt(rounds) / 1e5, 1e-7)
     return float(2 ** math.floor(math.log2(min(step, max(widest / 2e3, 1e-7)))))

@@ -43,6 +43,14 @@ class MinContributors(Mark):
 
 
 @dataclasses.dataclass(frozen=True)
+class CorruptClients(Mark):
+    """The clients' noise suffices if at most this many of them withhold theirs."""
+
+    name = "corrupt_clients"
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
 class HideCarries(Mark):
     """A modular sum of this value must run in exactly its own ring."""
 

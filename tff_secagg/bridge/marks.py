@@ -15,6 +15,8 @@ from tff_secagg.bridge.mark_types import (
     HideCarries,
     Mark,
     MinContributors,
+    Noised,
+    SecretState,
     Tag,
     of_kind,
     read_marks,
@@ -62,10 +64,11 @@ def client_state(value: tff.Value) -> tff.Value:
     return marked(value, ClientState())
 
 
-def carries(computation: tff.Computation, kind: type[Mark]) -> bool:
-    """Tell whether any graph in a computation has a mark of this kind."""
-    proto = tff.framework.serialize_computation(computation)
-    return kind.prefix() in proto.SerializeToString()
+def adds_noise(computation: tff.Computation) -> bool:
+    """Tell whether a private aggregator of ours is anywhere in a computation."""
+    content = tff.framework.serialize_computation(computation).SerializeToString()
+    # A query that has no ε leaves only the second mark.
+    return Noised.prefix() in content or SecretState.prefix() in content
 
 
 def note_aggregator(call: str) -> None:

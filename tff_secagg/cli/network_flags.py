@@ -6,7 +6,7 @@ import dataclasses
 
 from tff_secagg.errors import InputError
 from tff_secagg.network import Network
-from tff_secagg.network.clock.conditions import PRESETS
+from tff_secagg.network.clock.links import PRESETS
 
 NETWORK_HELP = (
     f"time rounds on a simulated network: {' or '.join(PRESETS)} (both illustrative), "

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import decimal
+import functools
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -84,6 +85,22 @@ def _refuse_measurements(
             f"{place(0)}: the labels would make {len(classes):,} classes of {rows:,} "
             f"rows. {_REGRESSION}; if they are classes, {_CLASSIFICATION}."
         )
+
+
+def class_positions(labels: Array, classes: Sequence[str]) -> Array:
+    """Return each label's position among classes that are given, or else -1."""
+    positions = {name: at for at, name in enumerate(classes)}
+
+    @functools.cache
+    def position(label: object) -> int:
+        name = _tidy(label)
+        if name not in positions and _NUMBER.fullmatch(name):
+            number = decimal.Decimal(name.replace(",", "."))
+            if number == int(number):
+                name = str(int(number))
+        return positions.get(name, -1)
+
+    return np.array([position(label) for label in labels.tolist()], np.int32)
 
 
 def category_name(cell: str) -> str:

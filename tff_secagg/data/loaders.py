@@ -118,6 +118,13 @@ def load(
     )
 
 
+def is_table(path: Path) -> bool:
+    """Tell whether `load` reads a path as a table."""
+    name = path.name.lower()
+    is_other = name.endswith((".npz", *_SPREADSHEETS)) or "ubyte" in name
+    return not (is_other or path.is_dir() or leaf.leaf_files(path))
+
+
 def _names(given: Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str | int) else list(given)
 

@@ -163,6 +163,14 @@ def partition_by_client(examples: Rows, clients: ArrayLike | None = None) -> Par
     return _partition(arrays, dict(zip(names, _group(owners, len(names)), strict=True)))
 
 
+def partition_protected(
+    examples: Examples, owners: Array, client_ids: Sequence[str]
+) -> Partition:
+    """Give each row to the client at that position. A client may get none."""
+    groups = _group(owners, len(client_ids))
+    return _partition(examples.arrays(), dict(zip(client_ids, groups, strict=True)))
+
+
 def _arrays(examples: Rows) -> Mapping[str, Array]:
     if isinstance(examples, Examples):
         return examples.arrays()

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from tff_secagg.data.checks import MAX_VALUES, Array
+from tff_secagg.data.table import Table
 from tff_secagg.data.table_columns import Columns
 from tff_secagg.data.table_files import open_table
 from tff_secagg.errors import InputError
@@ -120,6 +121,11 @@ class Preprocessing:
         """For each feature, the name of the column that it comes from."""
         return tuple(column.name for column in self._columns for _ in column.features)
 
+    @property
+    def _numeric(self) -> tuple[str, ...]:
+        """The names of the columns of numbers."""
+        return tuple(c.name for c in self._columns if isinstance(c, _Numbers))
+
     def apply(
         self,
         table: str | os.PathLike[str] | pd.DataFrame,
@@ -144,10 +150,12 @@ class Preprocessing:
         Raises:
             InputError: A column is absent, or holds text where it had numbers.
         """
-        cells = open_table(table, header, separator, encoding)
+        return self._apply(open_table(table, header, separator, encoding), decimal)
+
+    def _apply(self, cells: Table, decimal: str | None) -> Array:
         reader = Columns(cells)
         found = {c.name: cells.find(c.name, "its own name") for c in self._columns}
-        numeric = [found[c.name] for c in self._columns if isinstance(c, _Numbers)]
+        numeric = [found[name] for name in self._numeric]
         numbers = reader.numbers(numeric, decimal)
         return self._encode(
             {

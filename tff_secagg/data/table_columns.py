@@ -66,10 +66,14 @@ class Columns:
         """Return these columns as float64, with NaN for what is missing."""
         if decimal not in (None, ".", ","):
             raise InputError(f"The decimal mark must be '.' or ',', not {decimal!r}.")
+        mark = decimal or self.decimal_mark(names)
+        return {name: self._numbers(name, mark) for name in names}
+
+    def decimal_mark(self, names: Sequence[str]) -> str:
+        """Return the one decimal mark of these columns, or refuse if it is in doubt."""
         for name in names:
             self._plain_numbers(name)
-        mark = decimal or table_numbers.find_decimal_mark(self._table, names)
-        return {name: self._numbers(name, mark) for name in names}
+        return table_numbers.find_decimal_mark(self._table, names)
 
     def categories(self, name: str) -> Array:
         """Return a column's tidied text, with "" for what is missing."""

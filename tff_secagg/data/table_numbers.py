@@ -76,12 +76,17 @@ def _parse(cell: str, mark: str) -> float:
     return float(f"{sign}{digits}.{fraction}{exponent}".replace("−", "-"))
 
 
+def usual_mark(table: Table) -> str:
+    """Return the decimal mark that goes with a table's separator."""
+    return "," if table.separator == ";" else "."
+
+
 def find_decimal_mark(table: Table, names: Sequence[str]) -> str:
     """Return the one decimal mark of these columns, or refuse if it is in doubt.
 
     "1,5" and "1.234,5" prove a comma. "1.234" proves nothing.
     """
-    usual = "," if table.separator == ";" else "."
+    usual = usual_mark(table)
     if table.separator in (",", ";") and all(
         name in table.plain and table.plain[name].mark in (None, usual)
         for name in names

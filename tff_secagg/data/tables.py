@@ -35,12 +35,7 @@ def table_examples(
     task: str | None,
 ) -> Examples:
     """Give each column its role, and encode the features."""
-    label = _role(table, label, _LABELS, "`label=`")
-    if label is None:
-        raise InputError(
-            f"{table.source}: name the label column with `label=`. {table.listing()}"
-        )
-    client = _role(table, client, _CLIENTS, "`client=`")
+    label, client = label_column(table, label), client_column(table, client)
     ignored = {table.find(name, "`ignore=`") for name in ignore}
     kept = {table.find(name, "`keep=`") for name in keep}
     categories = {table.find(name, "`categorical=`") for name in categorical}
@@ -104,6 +99,21 @@ def table_examples(
         notes.append(f"Left out: {'; '.join(left_out)}")
         warnings.warn(f"{table.source}: {notes[-1]}.", LeftOutWarning, stacklevel=3)
     return examples._with(fitted, "\n  ".join(notes))
+
+
+def label_column(table: Table, given: str | None) -> str:
+    """Return the column that is named as the label, or is called like one."""
+    label = _role(table, given, _LABELS, "`label=`")
+    if label is None:
+        raise InputError(
+            f"{table.source}: name the label column with `label=`. {table.listing()}"
+        )
+    return label
+
+
+def client_column(table: Table, given: str | None) -> str | None:
+    """Likewise for the column of clients, which a table need not have."""
+    return _role(table, given, _CLIENTS, "`client=`")
 
 
 def _role(

@@ -14,10 +14,10 @@ from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.plain import run_plain
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.sequences import Action
-from tff_secagg.executor.tuned.conditions import obstacle, only_reduces
+from tff_secagg.executor.tuned.eligibility import obstacle, only_reduces
 from tff_secagg.executor.tuned.fused import graph_of
+from tff_secagg.executor.tuned.fused_encoding import Tail
 from tff_secagg.executor.tuned.step import TunedStep
-from tff_secagg.executor.tuned.tails import Tail
 from tff_secagg.plan import operations
 from tff_secagg.plan.nodes import Call, Place, Routine, SequenceSpec, Slot
 

@@ -26,16 +26,19 @@ class Runner:
     Attributes:
         call: How often the computation was called before.
         client: The client's position, or None for the server.
+        draw_key: What makes a client's seeded draws its own: its position, or a number
+            for its id.
     """
 
     call: int
     client: int | None = None
     stage: int = 0
+    draw_key: int | None = None
     _runs: Counter[bytes] = field(default_factory=Counter)
 
     def draw(self, graph: LocalGraph) -> int:
         """Number this run of a seeded graph. The server's first is 0, as on TFF."""
-        identity = (self.call, self.client, self.stage, self._runs[graph.digest])
+        identity = (self.call, self.draw_key, self.stage, self._runs[graph.digest])
         self._runs[graph.digest] += 1
         return 0 if identity == (0, None, 0, 0) else number_for(*identity)
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tff_secagg.crypto import noise
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.streams import Purpose, Streams
-from tff_secagg.runtime.roster import Roster
+from tff_secagg.runtime.round_context import Roster
 from tff_secagg.support import limits
 from tff_secagg.support.checks import whole_number
 
@@ -29,6 +29,16 @@ if TYPE_CHECKING:
 _Key = TypeVar("_Key")
 # From the arguments of `Sampling.positions` to a round's data, and who those are.
 CohortSource: TypeAlias = Callable[[int, int], tuple[object, Roster | None]]
+
+
+ONE_CLIENT = "one client, with all its data"
+
+
+class Separation(NamedTuple):
+    """What correlated noise demands: a client's rounds lie apart, and are few."""
+
+    min_separation: int
+    max_participations: int
 
 
 def sample_clients(
@@ -65,12 +75,14 @@ class Population:
         ids: What each is called by attacks, networks and the run's record.
         data: From a round's number and a client's position to its data.
         lazy: Make the data only where the client runs.
+        unit: What a client stands for, in the words of the privacy statement.
     """
 
     ids: Sequence[Hashable]
     cohort_size: int | None
     data: Callable[[int, int], object]
     lazy: bool = True
+    unit: str = ONE_CLIENT
 
     @property
     def size(self) -> int:
@@ -93,7 +105,7 @@ class Sampling:
     size: int | None = None
     rate: float | None = None
     secret: bool = False
-    separation: tuple[int, int] | None = None
+    separation: Separation | None = None
 
     def checked_for(self, population: int) -> Sampling:
         """Return it with a size or a rate that this population can meet."""
@@ -133,6 +145,17 @@ class Sampling:
                     f"needs max_participations={most} and min_separation={apart}."
                 )
         return dataclasses.replace(self, size=size)
+
+    def allows_another_round(self, population: Population) -> bool:
+        """Tell whether the run could be resumed with one round more."""
+        longer = dataclasses.replace(
+            self, rounds=self.rounds + 1, size=population.cohort_size
+        )
+        try:
+            longer.checked_for(population.size)
+        except InputError:
+            return False
+        return True
 
     def positions(self, population: int, round_: int, steps: int) -> list[int]:
         """Return the cohort of a round, after ``steps`` rounds that did not abort."""
@@ -199,7 +222,8 @@ def cohort_source(clients: Clients, sampling: Sampling) -> CohortSource:
     def cohort(round_: int, steps: int) -> tuple[object, Roster]:
         chosen = checked.positions(population.size, round_, steps)
         lazy = Cohort(functools.partial(population.data, round_), chosen)
-        roster = Roster([population.ids[at] for at in chosen], population.ids)
+        ids = [population.ids[at] for at in chosen]
+        roster = Roster(ids, population.ids, draws_by_id=sampling.secret)
         return (lazy if population.lazy else list(lazy)), roster
 
     return cohort

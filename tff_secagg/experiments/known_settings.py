@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from tff_secagg.aggregators.compose.calls import comparable
 from tff_secagg.bridge.marks import aggregators_in
-from tff_secagg.experiments.rounds import Process, State, weights_of
+from tff_secagg.experiments.process import Process, State, shapes, weights_of
 from tff_secagg.experiments.store.manifest import describe
 from tff_secagg.experiments.store.state_arrays import named_leaves
 from tff_secagg.runtime.settings import Settings
@@ -39,11 +39,6 @@ def known_settings(
         hparams = named_leaves(process.get_hparams(state))
         known |= {name: str(np.asarray(value)) for name, value in hparams.items()}
     return known
-
-
-def shapes(nest: object) -> list[tuple[int, ...]]:
-    """Return the shape of each leaf."""
-    return [np.asarray(leaf).shape for leaf in named_leaves(nest).values()]
 
 
 def _aggregators(process: Process) -> list[str]:

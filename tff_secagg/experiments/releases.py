@@ -12,6 +12,7 @@ import tensorflow_federated as tff
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Row
 from tff_secagg.experiments.store.manifest import EVENTS
+from tff_secagg.experiments.store.secret import SECRET
 
 
 def release(managers: Sequence[tff.program.ReleaseManager], row: Row) -> None:
@@ -30,8 +31,10 @@ def release(managers: Sequence[tff.program.ReleaseManager], row: Row) -> None:
 class TensorBoardOnceStarted(tff.program.ReleaseManager):  # type: ignore[misc]
     """TFF's TensorBoard manager, made late so that a refused run writes nothing."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, run: Path, *, private: bool) -> None:
+        self._run = run
+        # Events have the time of each round, which no ε covers.
+        self._folder = run / SECRET if private else run
         self._manager: tff.program.ReleaseManager | None = None
 
     async def release(self, value: Row, key: int) -> None:
@@ -42,5 +45,5 @@ class TensorBoardOnceStarted(tff.program.ReleaseManager):  # type: ignore[misc]
                 (folder / EVENTS).parent
             )
             for path in set(folder.glob(EVENTS)) - others:
-                RunFolder(folder).claim(path.relative_to(folder).as_posix())
+                RunFolder(self._run).claim(path.relative_to(folder).as_posix())
         await self._manager.release(value, key)

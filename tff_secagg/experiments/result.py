@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import html
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from tff_secagg.experiments.store.tables import clients_table
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from tff_secagg.experiments.rounds import State
+    from tff_secagg.experiments.privacy.statement import PrivacyStatement
+    from tff_secagg.experiments.process import State
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -22,11 +24,12 @@ class ExperimentResult:
     """What ``run_experiment`` returns.
 
     Attributes:
-        history: One row for each round.
-        state: The process's final state.
+        history: One row for each round. A private run's has only what its ε covers.
+        state: The process's final state. Buffers of correlated noise are NaN in it.
         model: The final Keras model, if there was a way to build one.
         epsilon: All that a private run has spent. After a kill, that can be more than
             the last row shows.
+        privacy: A private run's `PrivacyStatement`, which says what that ε means.
 
     Example:
         >>> import types
@@ -45,14 +48,30 @@ class ExperimentResult:
     model: tf.keras.Model | None
     epsilon: float | None = None
     _records: Sequence[Record] = ()
+    privacy: PrivacyStatement | None = None
+
+    @property
+    def covered_epsilon(self) -> float | None:
+        """ε without the releases that ``allow_uncovered`` let through."""
+        if self.privacy is None:
+            return None
+        return self.privacy.covered_epsilon
 
     @property
     def clients(self) -> pd.DataFrame:
-        """Who was drawn for each round, and what became of them: see `load_history`."""
+        """Who was drawn for each round, and what became of them: see `load_history`.
+
+        It is empty for a private run, which keeps its clients' ids in ``secret/``.
+        """
         return clients_table(self._records)
 
     def __repr__(self) -> str:
-        return repr(self.history)
+        if self.privacy is None:
+            return repr(self.history)
+        return f"{self.history!r}\n\n{self.privacy}"
 
     def _repr_html_(self) -> str:
-        return str(self.history.to_html(max_rows=10, index=False, notebook=True))
+        table = str(self.history.to_html(max_rows=10, index=False, notebook=True))
+        if self.privacy is None:
+            return table
+        return f"{table}<pre>{html.escape(str(self.privacy))}</pre>"

@@ -16,7 +16,7 @@ from tff_secagg.runtime.settings import Settings
 
 _LONGEST_VECTOR = 32
 _OWN_COLUMNS = {"round", "aborted", "contributors", "time_seconds", "epsilon"}
-_OWN_COLUMNS |= {"in_the_clear"}
+_OWN_COLUMNS |= {"in_the_clear", "covered_epsilon"}
 # Renaming gives our processes and tff.learning's the same columns.
 _SHORT_NAMES = [
     (r"^(training|client_work/train|train)/", "train_"),

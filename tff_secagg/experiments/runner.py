@@ -7,14 +7,12 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import pandas as pd
+from tqdm import tqdm
 
-from tff_secagg.bridge import process_wide
-from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.bridge.requirement import require_tff
 
 require_tff()
@@ -22,33 +20,53 @@ require_tff()
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.accounting.ledger import Ledger
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.accountant import Accountant
-from tff_secagg.experiments.cohorts import Sampling, cohort_source, population_of
-from tff_secagg.experiments.conditions import fitted_settings
-from tff_secagg.experiments.known_settings import known_settings, shapes
+from tff_secagg.experiments import callbacks
+from tff_secagg.experiments.cohorts import (
+    ONE_CLIENT,
+    Population,
+    Sampling,
+    cohort_source,
+    population_of,
+)
+from tff_secagg.experiments.known_settings import known_settings
+from tff_secagg.experiments.privacy.amplification import (
+    amplified_ledger,
+    can_be_amplified,
+)
+from tff_secagg.experiments.privacy.columns import secret_columns
+from tff_secagg.experiments.privacy.guard import BudgetSpent, PrivacyGuard
+from tff_secagg.experiments.privacy.round_cost import RoundCost
+from tff_secagg.experiments.privacy.statement import Scope
+from tff_secagg.experiments.process import (
+    Evaluate,
+    Process,
+    State,
+    final_model,
+    initial_state,
+)
 from tff_secagg.experiments.progress import progress_bar
-from tff_secagg.experiments.releases import release
 from tff_secagg.experiments.result import ExperimentResult
-from tff_secagg.experiments.rounds import Evaluate, Process, Rounds, State, weights_of
-from tff_secagg.experiments.store.checkpoints import Checkpoint
+from tff_secagg.experiments.rounds import LeakRecorder, Rounds
+from tff_secagg.experiments.run_settings import fitted_settings
+from tff_secagg.experiments.storage import Storage
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record
-from tff_secagg.experiments.store.manifest import INDEPENDENT_STREAMS, MODEL
-from tff_secagg.experiments.store.state_arrays import from_arrays, to_arrays
+from tff_secagg.experiments.store.manifest import MODEL
 from tff_secagg.experiments.store.sweeps import is_in_sweep
 from tff_secagg.experiments.store.tables import columns_of
+from tff_secagg.experiments.store.upgrades import ALLOW_UNCOVERED, INDEPENDENT_STREAMS
 from tff_secagg.experiments.streams import Streams
-from tff_secagg.processes.checks import check_model_fn
-from tff_secagg.runtime.simulation import branched, current_simulation, simulate
-from tff_secagg.support.checks import fraction, positive, whole_number
+from tff_secagg.protocols import Plaintext
+from tff_secagg.runtime.round_context import RoundContext, in_round
+from tff_secagg.runtime.settings import Settings
+from tff_secagg.runtime.simulation import current_simulation, simulate
+from tff_secagg.support.checks import flag, fraction, positive, whole_number
 
 if TYPE_CHECKING:
-    from tff_secagg.experiments.accountant import Privacy
     from tff_secagg.experiments.cohorts import Clients
-
-_ON_THE_BAR = ("test_accuracy", "train_loss", "epsilon")
-_SEEDING = threading.RLock()  # First weights come from the global generators.
+    from tff_secagg.experiments.privacy.round_cost import Privacy
 
 
 def run_experiment(
@@ -73,13 +91,19 @@ def run_experiment(
     notes: Mapping[str, object] | None = None,
     release_managers: Iterable[tff.program.ReleaseManager] = (),
     progress: bool = True,
+    public: str | None = None,
+    allow_uncovered: bool = False,
 ) -> ExperimentResult:
     """Run a process for some rounds, in the enclosing ``simulate`` or a default one.
 
-    A round that aborts is skipped, reported and marked in the history. If the
-    process adds noise, the history has its ε, and a `LeakWarning` names each release
-    that this does not cover. If ``strict=False`` lets clients send values outside a
-    secure sum, ``run.json`` lists them and the column ``in_the_clear`` counts them.
+    A round that aborts is skipped, reported and marked in the history. If
+    ``strict=False`` lets clients send values outside a secure sum, ``run.json`` lists
+    them and the column ``in_the_clear`` counts them.
+
+    If the process adds noise, the run is private: all that it returns, or stores
+    outside ``secret/``, is covered by the ε that it reports. Every call of a
+    computation is charged, in ``evaluate`` too, and a release without noise is refused.
+    What Python code reads of the data itself cannot be seen, and counts as public.
 
     Clients keep their identity: an `Attack`, a `Network` and a `Dropout`'s rates go by
     a ``ClientData``'s ids, or by indices into a sequence. A function of the round has
@@ -94,7 +118,8 @@ def run_experiment(
             from the seed and the round's number alone. By default all take part.
             Under correlated noise they take turns, in an order that the seed fixes.
         sampling_rate: Or let each client join each round with this probability. With
-            the server's noise, ε then claims amplification, and no seed fixes cohorts.
+            the server's noise and a ``next`` that is a TFF computation, ε then claims
+            amplification, and no seed fixes the cohorts.
         seed: Fixes the cohorts, and the first weights given ``keras_model_fn``. It
             also varies the draws of the simulation's dropout, network and attack.
         keras_model_fn: Builds the Keras model that the process trains. It is called
@@ -118,6 +143,10 @@ def run_experiment(
         notes: Stored with the run, and free to change.
         release_managers: ``tff.program.ReleaseManager``s that get each row.
         progress: Show a progress bar.
+        public: Says which data needs no protection, as in ``"the test clients"``, for
+            the privacy statement. ``evaluate`` may then release exact sums.
+        allow_uncovered: Let a private run release sums without noise. Its ε is then
+            infinite, and ``covered_epsilon`` is that of the rest.
 
     Returns:
         The history, the final state and the final model.
@@ -125,6 +154,8 @@ def run_experiment(
     Raises:
         InputError: If an argument cannot be used, or ``out`` is in use, damaged, holds
             a run already or was begun with other settings.
+        LeakError: If a private run would release something that its noise does not
+            cover.
 
     Example:
         >>> import types
@@ -143,102 +174,169 @@ def run_experiment(
     checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
     if cohort_size is not None:
         cohort_size = whole_number("cohort_size", cohort_size, 1)
-    managers = list(release_managers)
-    _check_parts(process, evaluate, managers)
-    if resume and out is None:
-        raise InputError("resume=True needs the run's folder as out.")
     if sampling_rate is not None:
-        sampling_rate = positive(
-            "sampling_rate", fraction("sampling_rate", sampling_rate)
-        )
+        sampling_rate = fraction("sampling_rate", sampling_rate)
+        sampling_rate = positive("sampling_rate", sampling_rate)
     if max_epsilon is not None:
         max_epsilon = positive("max_epsilon", max_epsilon)
-    folder = None if out is None else RunFolder(out)
-    if folder is not None and not overwrite:
-        resume = resume or is_in_sweep(folder.path)
-    manifest = folder.manifest() if folder and resume else None
-    streams = Streams.of_run(seed, manifest)
-    old = manifest.settings if manifest and not streams.independent else {}
-    accountant = Accountant(
-        process.next, privacy, delta, sampling_rate, old.get("run/privacy"), manifest
-    )
-    accountant.affords(0, max_epsilon)
-    # A next written in Python may turn out to add noise.
-    traced = isinstance(process.next, tff.Computation)
-    secret = accountant.amplifies and bool(accountant.of_a_round or not traced)
-    cohort = cohort_source(
-        clients,
-        Sampling(
-            streams, rounds, cohort_size, sampling_rate, secret, accountant.separation
-        ),
-    )
+    managers = list(release_managers)
+    _check_parts(process, evaluate, managers)
+    _check_privacy_options(public, allow_uncovered, max_epsilon)
 
-    with contextlib.ExitStack() as stack:
-        shared = current_simulation() or (
-            simulate(min_clients=0) if secret else simulate()
-        )
-        simulation = stack.enter_context(branched(shared))
-        if population := population_of(clients, cohort_size):
-            fewest = simulation.settings.min_clients
-            accountant.check_cohorts(population.size, fewest, rounds)
-        given = simulation.settings
-        simulation.settings = fitted_settings(given, streams, population)
+    folder, stored = None, None
+    if out is not None:
+        folder = RunFolder(out)
+        resume = resume or (is_in_sweep(folder.path) and not overwrite)
+        if resume:
+            stored = folder.manifest()
+    elif resume:
+        raise InputError("resume=True needs the run's folder as out.")
+    if stored is not None and stored.notes.get(ALLOW_UNCOVERED):
+        allow_uncovered = True
+
+    cost = RoundCost(process.next, privacy, delta, stored)
+    amplified = can_be_amplified(cost, sampling_rate)
+    streams = Streams.of_run(seed, stored)
+    sampling = Sampling(
+        streams, rounds, cohort_size, sampling_rate, amplified, cost.separation
+    )
+    cohort = cohort_source(clients, sampling)
+    population = population_of(clients, cohort_size)
+    simulation = current_simulation()
+    if simulation is None:
+        # Skipping a small cohort would give away its size.
+        simulation = simulate(min_clients=0) if amplified else simulate()
+    conditions = fitted_settings(
+        simulation.settings, streams, population, draws_by_id=amplified
+    )
+    scope = Scope(
+        unit=population.unit if population else ONE_CLIENT,
+        public=public,
+        sampling_rate=sampling_rate,
+        evaluates=evaluate is not None,
+        attacked=conditions.attack is not None,
+        hides_uploads=not isinstance(conditions.protocol, Plaintext),
+    )
+    guard = PrivacyGuard(
+        cost,
+        scope,
+        _empty_ledger(cost, sampling, population, conditions, delta),
+        secret_columns(process, sampling, cost),
+        allow_uncovered,
+        max_epsilon,
+    )
+    guard.check_before_start()
+    leaks = LeakRecorder()
+    context = RoundContext(simulation, conditions, observers=(guard, leaks))
+
+    with simulation, in_round(context), contextlib.ExitStack() as stack:
         if folder is not None:
             stack.enter_context(folder.locked(resume=resume, overwrite=overwrite))
             if keras_model_fn is not None or hasattr(process, "to_keras"):
                 folder.check_free(MODEL)
-        with _SEEDING:
-            state, model = _initial_state(process, keras_model_fn, seed)
+        state, model = initial_state(process, keras_model_fn, seed)
         records: list[Record] = []
+        after_round: list[callbacks.Callback] = [
+            callbacks.FewClientsWarning(conditions.min_clients),
+            callbacks.StallWarning(),
+            callbacks.Releases(managers),
+        ]
         if folder is not None:
-            if resume:
-                accountant.resume(folder)
-            known = known_settings(process, state, clients, given)
-            known |= {"privacy": accountant.settings, "seed": seed}
-            known |= {"cohort_size": cohort_size, "sampling_rate": sampling_rate}
-            stored = {f"run/{name}": value for name, value in known.items()}
-            stored[INDEPENDENT_STREAMS] = streams.independent
-            state, records = _open(
-                folder, state, rounds, {**(settings or {}), **stored}, notes, overwrite
+            known = known_settings(process, state, clients, simulation.settings)
+            known |= {"seed": seed, "cohort_size": cohort_size}
+            known |= {"sampling_rate": sampling_rate}
+            recorded = {f"run/{name}": value for name, value in known.items()}
+            recorded[INDEPENDENT_STREAMS] = streams.independent
+            recorded = {**(settings or {}), **recorded}
+            storage = Storage(folder, guard, checkpoint_every)
+            state, records = storage.open(
+                state, rounds, recorded, notes or {}, overwrite=overwrite
             )
-            accountant.keep_in(folder, [record.metrics for record in records])
-
-        steps = Rounds(
-            process, cohort, simulation, evaluate, accountant, secret, folder
-        )
+            leaks.on_leaks = folder.note_in_the_clear
+            after_round.append(storage)
         bar = stack.enter_context(progress_bar(len(records), rounds, "round", progress))
-        for number in range(len(records) + 1, rounds + 1):
-            if not accountant.affords(1, max_epsilon):
-                bar.write(
-                    f"Stopped after {len(records)} of {rounds} rounds: another would "
-                    f"take ε from {accountant.epsilon():.4g} past {max_epsilon:g}.",
-                    sys.stderr,
-                )
-                break
-            last = number == rounds or not accountant.affords(2, max_epsilon)
-            state, record = steps.run(
-                state, number, evaluating=last or number % evaluate_every == 0
-            )
-            records.append(record)
-            row = record.metrics
-            release(managers, row)
-            if folder is not None:
-                folder.add_round(record)
-                if last or number % checkpoint_every == 0:
-                    folder.save_checkpoint(to_arrays(state))
-            if shown := {name: row[name] for name in _ON_THE_BAR if name in row}:
-                bar.set_postfix(shown, refresh=False)
-            bar.update()
+        after_round.append(callbacks.Progress(bar))
 
-        if model is not None:
-            weights_of(process, state).assign_weights_to(model)
-        elif hasattr(process, "to_keras"):
-            model = process.to_keras(state)
+        steps = Rounds(process, cohort, evaluate, context, guard, leaks)
+        state = _loop(steps, state, records, rounds, evaluate_every, after_round)
+
+        if folder is not None:
+            storage.save(state)
+            has_ended = len(records) == rounds and cost.separation is not None
+            if (
+                has_ended
+                and population
+                and not sampling.allows_another_round(population)
+            ):
+                folder.discard_noise()
+        state = guard.buffers.removed_from(state)
+        model = final_model(process, state, model)
         if folder is not None and model is not None:
             folder.save_model(model)
-    history = [record.metrics for record in records]
-    table = pd.DataFrame(history, columns=columns_of(history))
-    return ExperimentResult(table, state, model, accountant.epsilon(), records)
+    return _result(state, model, records, guard)
+
+
+def _loop(
+    steps: Rounds,
+    state: State,
+    records: list[Record],
+    rounds: int,
+    evaluate_every: int,
+    after_round: Sequence[callbacks.Callback],
+) -> State:
+    """Run the remaining rounds, add them to ``records``, and return the last state."""
+    guard = steps.guard
+    for number in range(len(records) + 1, rounds + 1):
+        if not guard.affords(1):
+            break
+        is_last = number == rounds or not guard.affords(2)
+        evaluating = is_last or number % evaluate_every == 0
+        try:
+            state, record = steps.run(state, number, evaluating=evaluating)
+        except BudgetSpent:
+            break
+        records.append(record)
+        row = guard.published(record.metrics)
+        for callback in after_round:
+            callback.after_round(callbacks.FinishedRound(state, record, row))
+    if len(records) < rounds:
+        tqdm.write(
+            f"Stopped after {len(records)} of {rounds} rounds: another would take ε "
+            f"from {guard.ledger.covered_epsilon:.4g} past {guard.budget:g}.",
+            sys.stderr,
+        )
+    return state
+
+
+def _result(
+    state: State,
+    model: tf.keras.Model | None,
+    records: list[Record],
+    guard: PrivacyGuard,
+) -> ExperimentResult:
+    rows = [guard.published(record.metrics) for record in records]
+    history = pd.DataFrame(rows, columns=columns_of(rows))
+    statement = guard.statement()
+    if statement is None:
+        return ExperimentResult(history, state, model, None, records)
+    return ExperimentResult(history, state, model, statement.epsilon, (), statement)
+
+
+def _empty_ledger(
+    cost: RoundCost,
+    sampling: Sampling,
+    population: Population | None,
+    conditions: Settings,
+    delta: float,
+) -> Ledger:
+    if cost.audit is not None:
+        cost.audit.epsilon(1, delta)  # What has no ε is refused before any release.
+    if not sampling.secret:
+        return Ledger(delta)
+    assert population is not None and sampling.rate is not None
+    return amplified_ledger(
+        cost, conditions, population.size, sampling.rate, sampling.rounds, delta
+    )
 
 
 def _check_parts(process: Process, evaluate: object, managers: list[object]) -> None:
@@ -252,61 +350,15 @@ def _check_parts(process: Process, evaluate: object, managers: list[object]) -> 
         raise InputError("release_managers must be tff.program.ReleaseManagers.")
 
 
-def _initial_state(
-    process: Process, keras_model_fn: Callable[[], tf.keras.Model] | None, seed: int
-) -> tuple[State, tf.keras.Model | None]:
-    state = process.initialize()
-    if keras_model_fn is None:
-        return state, None
-    check_model_fn("keras_model_fn", keras_model_fn)
-    process_wide.reseed(seed)
-    model = keras_model_fn()
-    refuse_keras_3(model)
-    if not isinstance(model, tf.keras.Model) or not hasattr(
-        process, "set_model_weights"
-    ):
+def _check_privacy_options(
+    public: object, allow_uncovered: object, max_epsilon: float | None
+) -> None:
+    if public is not None and not (isinstance(public, str) and public.strip()):
         raise InputError(
-            "keras_model_fn must return a Keras model, and goes with a LearningProcess."
+            "public must be text that says which data needs no protection, such as "
+            f"'the test clients', not a {type(public).__name__}."
         )
-    weights = tff.learning.models.ModelWeights.from_model(model)
-    expected = weights_of(process, state)
-    if shapes(weights) != shapes(expected):
+    if flag("allow_uncovered", allow_uncovered) and max_epsilon is not None:
         raise InputError(
-            f"keras_model_fn builds weights of shapes {shapes(weights)}, but the "
-            f"process trains {shapes(expected)}."
+            "With allow_uncovered, ε may be infinite, so max_epsilon cannot be kept."
         )
-    arrays = [variable.numpy() for variable in tf.nest.flatten(weights)]
-    start = tf.nest.pack_sequence_as(expected, arrays)
-    return process.set_model_weights(state, start), model
-
-
-def _open(
-    folder: RunFolder,
-    state: State,
-    rounds: int,
-    settings: Mapping[str, object],
-    notes: Mapping[str, object] | None,
-    overwrite: bool,
-) -> tuple[State, list[Record]]:
-    """Ready the folder, and return the state and the rounds to go on from."""
-    start = Checkpoint(to_arrays(state), [])
-    if overwrite:
-        folder.clear()
-    if stored := folder.manifest():
-        stored.check_settings(settings, whole=True)
-    if saved := folder.latest_checkpoint():
-        start, state = saved, from_arrays(saved.arrays, state)
-    if len(start.records) > rounds:
-        raise InputError(
-            f"{folder.path} has already run {len(start.records)} rounds, which is more "
-            f"than the {rounds} asked for."
-        )
-    if len(start.records) < rounds:
-        folder.discard_model()
-    folder.begin(
-        settings,
-        {**(notes or {}), "rounds": rounds},
-        start,
-        private=settings["run/privacy"] is not None,
-    )
-    return state, start.records

@@ -10,7 +10,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 
-from tff_secagg.experiments.store.manifest import INDEPENDENT_STREAMS, Manifest
+from tff_secagg.experiments.store.manifest import Manifest
+from tff_secagg.experiments.store.upgrades import INDEPENDENT_STREAMS
 
 
 class Purpose(enum.IntEnum):
@@ -23,7 +24,7 @@ class Purpose(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Streams:
-    """A run's seed. Runs begun in version 1 of the folder share their streams."""
+    """A run's seed. Unless ``independent``, all its purposes share one stream."""
 
     seed: int
     independent: bool = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import attrs
@@ -47,6 +48,23 @@ def to_python(
         return tensor.numpy()
 
     return build(type_spec, iter(leaves), None)
+
+
+def flags_like(type_spec: tff.Type, flagged: Container[int]) -> object:
+    """Return a result's containers, with True for the leaves at these positions."""
+    positions = itertools.count()
+
+    def build(type_spec: tff.Type) -> object:
+        if isinstance(type_spec, tff.FederatedType):
+            return build(type_spec.member)
+        if isinstance(type_spec, tff.StructType):
+            inner = [build(element) for element in type_spec]
+            if type_spec.python_container in (tf.SparseTensor, tf.RaggedTensor):
+                return any(tf.nest.flatten(inner))
+            return _contain(type_spec, inner)
+        return next(positions) in flagged
+
+    return build(type_spec)
 
 
 def _contain(struct_type: tff.StructType, values: list[object]) -> object:

@@ -2,7 +2,7 @@
 
 from tff_secagg.network.batch import Batch, Partial
 from tff_secagg.network.channel import Hook, log_sizes
-from tff_secagg.network.clock.conditions import Network
+from tff_secagg.network.clock.links import Network
 from tff_secagg.network.conformance import check_protocol
 from tff_secagg.network.dropout import Dropout
 from tff_secagg.network.report import Report

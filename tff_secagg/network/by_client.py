@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -40,6 +41,14 @@ def checked(
 def ids_of(positions: Sequence[int], ids: Ids | None) -> Ids:
     """Returns these clients' ids. Without any, a position stands for one."""
     return positions if ids is None else [ids[position] for position in positions]
+
+
+def uniform_by_id(seed: object, ids: Ids) -> Floats:
+    """Returns four uniform numbers, strictly between 0 and 1, for each id."""
+    digests = [hashlib.sha256(f"{seed}/{id_}".encode()).digest() for id_ in ids]
+    words = np.frombuffer(b"".join(digests), "<u8").reshape(-1, 4)
+    steps: Floats = (words >> np.uint64(12)).astype(np.float64)
+    return (steps + 0.5) / 2**52
 
 
 def look_up(

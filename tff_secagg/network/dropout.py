@@ -11,7 +11,7 @@ import numpy as np
 
 from tff_secagg.errors import InputError
 from tff_secagg.network import by_client
-from tff_secagg.network.by_client import ByClient, Ids
+from tff_secagg.network.by_client import ByClient, Floats, Ids
 from tff_secagg.protocols import Protocol
 from tff_secagg.protocols.wire import UPLOAD, client_name, server_name
 from tff_secagg.support import limits
@@ -143,8 +143,7 @@ class Dropout:
         for role, (name, invited, rate, named) in enumerate(roles):
             if rate != 0 and stage == 0 and invited:
                 rates = by_client.look_up("Dropout's rate", rate, invited, ids)
-                generator = np.random.default_rng([self.seed or 0, call, role])
-                draws = generator.random((max(invited) + 1, 2))[list(invited)]
+                draws = self._draws(invited, call, role, ids)
                 for index in np.flatnonzero(draws[:, 0] < rates):
                     moment = draws[index, 1]
                     if moment < 0.5:
@@ -162,6 +161,25 @@ class Dropout:
                 phase = named[number] if isinstance(named, Mapping) else self.phase
                 departures.remove(name(number), phase)
         return departures
+
+    def _draws(
+        self, invited: Sequence[int], call: int, role: int, ids: Ids | None
+    ) -> Floats:
+        """Return two uniform numbers for each party: whether it vanishes, and when."""
+        generator = np.random.default_rng([self.seed or 0, call, role])
+        return generator.random((max(invited) + 1, 2))[list(invited)]
+
+
+class DropoutById(Dropout):
+    """A `Dropout` whose draw for a client does not depend on who else is invited."""
+
+    def _draws(
+        self, invited: Sequence[int], call: int, role: int, ids: Ids | None
+    ) -> Floats:
+        if role:  # Servers have no ids.
+            return super()._draws(invited, call, role, ids)
+        clients = by_client.ids_of(invited, ids)
+        return by_client.uniform_by_id(f"dropout/{self.seed}/{call}", clients)[:, :2]
 
 
 def _checked_names(role: str, named: _Named, limit: int) -> _Named:

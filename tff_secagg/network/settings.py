@@ -7,7 +7,7 @@ from collections.abc import Sequence, Sized
 
 from tff_secagg.errors import InputError
 from tff_secagg.network.channel import Hook
-from tff_secagg.network.clock.conditions import Network
+from tff_secagg.network.clock.links import Network
 from tff_secagg.network.dropout import Dropout
 from tff_secagg.protocols import Protocol
 from tff_secagg.support import limits

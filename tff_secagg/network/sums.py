@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from tff_secagg.crypto.packing import Array
 from tff_secagg.errors import InputError
 from tff_secagg.network.channel import Hook
-from tff_secagg.network.clock.conditions import Network
+from tff_secagg.network.clock.links import Network
 from tff_secagg.network.dropout import Dropout
 from tff_secagg.network.report import Report
 from tff_secagg.network.session import Session

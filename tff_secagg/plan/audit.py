@@ -99,8 +99,13 @@ class Audit:
     leaks: tuple[Release, ...]
     client_state: tuple[Release, ...]
     secret_state: tuple[str, ...] = ()
+    # What `run_experiment` needs beside those. `Coverage` explains them.
     _costs: Costs = ()
     _uses_cohort_size: bool = False
+    _corrupt_clients: int | None = None
+    _sized_results: tuple[int, ...] = ()
+    _secret_results: tuple[int, ...] = ()
+    _secret_arguments: tuple[int, ...] = ()  # Those that the secret results depend on.
 
     @property
     def uncovered(self) -> tuple[Release, ...]:
@@ -151,7 +156,7 @@ class Audit:
             **(by_noise if self._costs else {"released": sums}),
             "client state": self.client_state,
         }
-        return [
+        rows: list[tuple[str, ...]] = [
             (
                 status,
                 one.through,
@@ -162,6 +167,9 @@ class Audit:
             for status, releases in groups.items()
             for one in releases
         ]
+        if self.secret_state:
+            rows.append(("SECRET", "noise buffers", "", "", _brief(self.secret_state)))
+        return rows
 
     def __repr__(self) -> str:
         return text_table(_HEADERS, self._rows())
@@ -216,9 +224,22 @@ def audit_plan(plan: Plan) -> Audit:
     returned = [pair for pair in plan.results if pair[1] in secret]
     leaks += _returned([pair for pair in returned if pair[1] not in declared])
     state = _returned([pair for pair in returned if pair[1] in declared])
-    found = tuple(released), tuple(leaks), tuple(state)
+    secret_results = coverage.secret_results
     return Audit(
-        *found, coverage.secret_results, coverage.costs, coverage.uses_cohort_size
+        tuple(released),
+        tuple(leaks),
+        tuple(state),
+        secret_state=tuple(plan.results[at][0] for at in secret_results),
+        _costs=coverage.costs,
+        _uses_cohort_size=coverage.uses_cohort_size,
+        _corrupt_clients=coverage.corrupt_clients,
+        _sized_results=coverage.sized_results,
+        _secret_results=secret_results,
+        _secret_arguments=tuple(
+            at
+            for at, slot in enumerate(plan.arguments)
+            if not reached[slot].isdisjoint(secret_results)
+        ),
     )
 
 

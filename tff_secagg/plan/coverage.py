@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from tff_secagg.accounting import costs
 from tff_secagg.accounting.costs import Costs
-from tff_secagg.bridge.mark_types import Bounded, Noised, SecretState, of_kind
+from tff_secagg.bridge.mark_types import (
+    Bounded,
+    CorruptClients,
+    Noised,
+    SecretState,
+    of_kind,
+)
 from tff_secagg.plan.nodes import Aggregation, Call, Place, Plan, Reduction, Slot, Term
 
 
@@ -13,7 +19,10 @@ class Coverage:
 
     Attributes:
         costs: One for each use of a mechanism.
-        secret_results: The results that would undo the noise.
+        corrupt_clients: How many clients may withhold their share of the noise, or None
+            if clients add none.
+        secret_results: The positions of the results that would undo the noise.
+        sized_results: The positions of those that tell the number of clients.
         uses_cohort_size: Whether the number of clients acts on a noised result, or on
             what clients send. Sampling then amplifies nothing.
     """
@@ -24,7 +33,7 @@ class Coverage:
             cost
             for call in calls
             for mark in of_kind(Noised, call.marks)
-            for cost in costs.read(mark.costs)
+            for cost in costs.from_text(mark.costs)
         )
         self._data = set(plan.held_by_clients)
         self._bounded: set[Slot] = set()
@@ -41,7 +50,10 @@ class Coverage:
             inherits = data and data <= self._noised_by_clients
             if at_clients and (inherits or of_kind(Noised, call.marks)):
                 self._noised_by_clients.update(call.writes)
-        self.secret_results = tuple(n for n, slot in plan.results if slot in secret)
+        self.secret_results = _results_among(plan, secret)
+        marks = [mark for call in calls for mark in call.marks]
+        allowed = [mark.count for mark in of_kind(CorruptClients, marks)]
+        self.corrupt_clients = min(allowed, default=None)
         self._exposed = _exposed(plan)
         self._tainted: set[Slot] = set()
         for node in plan.nodes:
@@ -49,7 +61,9 @@ class Coverage:
                 _spread(node, self._tainted, False)
             elif not self.covers(node):
                 self._tainted.update(node.writes)
+        self._counts: set[Slot] = set()  # What depends on the number of clients.
         self.uses_cohort_size = self._uses_cohort_size(plan)
+        self.sized_results = _results_among(plan, self._counts)
 
     def covers(self, node: Aggregation) -> bool:
         """Tell whether all that an aggregation releases is within the budget."""
@@ -61,7 +75,7 @@ class Coverage:
         return self._data.isdisjoint(slot for _, slot in node.sent)
 
     def _uses_cohort_size(self, plan: Plan) -> bool:
-        counts: set[Slot] = set()
+        counts = self._counts
         noisy: set[Slot] = set()
         for node in plan.nodes:
             if isinstance(node, Call):
@@ -81,6 +95,10 @@ class Coverage:
         if term.value in self._noised_by_clients or term.value not in self._data:
             return True
         return term.value in self._bounded and term.result not in self._exposed
+
+
+def _results_among(plan: Plan, slots: set[Slot]) -> tuple[int, ...]:
+    return tuple(at for at, (_, slot) in enumerate(plan.results) if slot in slots)
 
 
 def _spread(call: Call, slots: set[Slot], starts_here: bool) -> None:

@@ -14,8 +14,7 @@ from tff_secagg.aggregators.compose.adapters import AnyFactory
 from tff_secagg.aggregators.factories import robust_mean
 from tff_secagg.aggregators.privacy.noisy_metrics import no_metrics
 from tff_secagg.aggregators.sums.metrics import secure_metrics
-from tff_secagg.bridge.mark_types import Noised
-from tff_secagg.bridge.marks import carries
+from tff_secagg.bridge.marks import adds_noise
 from tff_secagg.bridge.process_wide import keras_back_to_eager
 from tff_secagg.errors import InputError
 from tff_secagg.processes.fed_avg_steps import FedAvgSteps
@@ -133,8 +132,7 @@ def build_fed_avg(
     aggregator = _aggregator(model_aggregator, train.type_signature.result.update)
 
     if private is None:
-        noised = carries(aggregator.next, Noised)
-        private = noised or hasattr(model_aggregator, "epsilon")
+        private = adds_noise(aggregator.next)
     if metrics_aggregator is None:
         metrics_aggregator = no_metrics() if private else secure_metrics()
     if private and not hasattr(metrics_aggregator, "epsilon"):

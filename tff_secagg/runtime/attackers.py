@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.errors import InputError
-from tff_secagg.executor import openings
+from tff_secagg.executor import attack_points
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tensors import Array, as_array
 from tff_secagg.network.attack import Attack
@@ -32,7 +32,7 @@ def raw_targets(plan: Plan, stages: Sequence[Stage], attack: Attack) -> set[Slot
     tags, ours = set[Tag](), set[Slot]()
     for call in plan.nodes:
         if isinstance(call, Call):
-            own = openings.openings(call).values()
+            own = attack_points.tagged_nodes(call).values()
             tags.update(own)
             if any(slot.tag for slot in call.writes) or Tag.VOTE in own:
                 ours.update(call.writes)
@@ -119,4 +119,4 @@ def tamper_integers(
 
 
 def _occasion(client: Runner) -> tuple[int, ...]:
-    return client.call, client.stage, client.client or 0
+    return client.call, client.stage, client.draw_key or 0

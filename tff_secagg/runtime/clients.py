@@ -12,16 +12,16 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tff_secagg.executor import building, tensors
-from tff_secagg.executor.openings import opened
+from tff_secagg.executor.attack_points import with_attack_points
 from tff_secagg.executor.program import Program
 from tff_secagg.executor.runner import Runner
+from tff_secagg.executor.tuned.fused_encoding import with_fused_encoding
 from tff_secagg.executor.tuned.stacked import NotStackable, StackedGraphs
-from tff_secagg.executor.tuned.tails import with_tails
 from tff_secagg.network import Batch, Partial, Report
 from tff_secagg.plan.nodes import Call
 from tff_secagg.plan.stages import Stage
-from tff_secagg.runtime import crowds, plain
-from tff_secagg.runtime.turn import Commons, Shape, StageInputs, Turn, Vanished
+from tff_secagg.runtime import plain, vectorised_clients
+from tff_secagg.runtime.turn import Shape, SharedStageData, StageInputs, Turn, Vanished
 
 Kept: TypeAlias = dict[int, list[tf.Tensor]]  # By client, in the order of `Stage.kept`.
 _Sent: TypeAlias = tuple[Runner, list[tf.Tensor]]  # Who sent what in the clear.
@@ -69,12 +69,12 @@ class ClientStage:
             return calls
         read = {slot for call in calls for slot in call.reads}
         read.update(stage.kept, (slot for _, slot in stage.sent_plain))
-        return with_tails(calls, set(stage.summed) - read)
+        return with_fused_encoding(calls, set(stage.summed) - read)
 
     def attackers_program(self) -> Program:
         if self._attackers_program is None:
             with building.alone():
-                calls = opened(self.stage.client_calls)
+                calls = with_attack_points(self.stage.client_calls)
                 self._attackers_program = Program(calls, self._wanted, self._optimize)
         return self._attackers_program
 
@@ -95,8 +95,8 @@ class ClientStage:
 
     def probe(self, inputs: StageInputs, client: int, restored: Kept) -> list[Shape]:
         """Run a client once, sending nothing, to see the shapes that it will upload."""
-        commons = Commons(self.stage, inputs)
-        turn = Turn.begin(commons, client, None, restored.get(client, ()))
+        stage_data = SharedStageData(self.stage, inputs)
+        turn = Turn.begin(stage_data, client, None, restored.get(client, ()))
         turn.work(self.program)
         return [tuple(tensor.shape) for tensor in turn.read(self.stage.summed)]
 
@@ -122,7 +122,7 @@ class ClientStage:
                 finally:
                     run.stop()
         run.outcome.partials = [batch.finish() for batch in batches]
-        for _, reports in sorted(run.commons.nested_reports.items()):
+        for _, reports in sorted(run.stage_data.nested_reports.items()):
             run.outcome.nested_reports += reports
         return run.outcome, run.kept
 
@@ -145,7 +145,7 @@ class _Run:
     ) -> None:
         self._compiled, self._restored = compiled, restored
         self._stage = compiled.stage
-        self.commons = Commons(compiled.stage, inputs)
+        self.stage_data = SharedStageData(compiled.stage, inputs)
         self.outcome = Outcome([None] * len(compiled.aggregators))
         self.kept: Kept = {}
         self._progress = threading.Condition()
@@ -161,17 +161,21 @@ class _Run:
     def work(self, clients: Sequence[int], batch: Batch, first: int, step: int) -> None:
         """Run every ``step``-th client from the ``first`` on."""
         try:
-            graphs = self._compiled.stacked() if self.commons.inputs.crowded else None
+            graphs = (
+                self._compiled.stacked() if self.stage_data.inputs.vectorised else None
+            )
             own, size = (
                 range(first, len(clients), step),
-                crowds.group_size(graphs) if graphs else 1,
+                vectorised_clients.group_size(graphs) if graphs else 1,
             )
             for start in range(0, len(own), size):
                 if self._stopped:
                     return
                 indices = own[start : start + size]
                 group = [clients[index] for index in indices]
-                if graphs and crowds.take_turns(graphs, self.commons, group, batch):
+                if graphs and vectorised_clients.take_turns(
+                    graphs, self.stage_data, group, batch
+                ):
                     continue
                 for index in indices:
                     sent = self._take_turn(clients[index], batch)
@@ -185,8 +189,10 @@ class _Run:
         """Return what the client sent in the clear, or None if it does not count."""
         if not batch.present(client):
             return None
-        turn = Turn.begin(self.commons, client, batch, self._restored.get(client, ()))
-        compiled, attacks = self._compiled, client in self.commons.inputs.attackers
+        turn = Turn.begin(
+            self.stage_data, client, batch, self._restored.get(client, ())
+        )
+        compiled, attacks = self._compiled, client in self.stage_data.inputs.attackers
         try:
             turn.download()
             turn.work(compiled.attackers_program() if attacks else compiled.program)
@@ -214,7 +220,7 @@ class _Run:
 
     def _add(self, client: Runner, sent: list[tf.Tensor]) -> None:
         states, start = self.outcome.plain, 0
-        server = self.commons.inputs.server
+        server = self.stage_data.inputs.server
         for at, aggregator in enumerate(self._compiled.aggregators):
             end = start + len(self._stage.plain[at].sent)
             states[at] = aggregator.add(states[at], sent[start:end], server, client)

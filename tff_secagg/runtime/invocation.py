@@ -21,11 +21,11 @@ from tff_secagg.plan import operations
 from tff_secagg.plan.nodes import Place, Slot
 from tff_secagg.plan.stages import Stage
 from tff_secagg.protocols.binding import Broadcast
-from tff_secagg.runtime import crowds, secure_terms
+from tff_secagg.runtime import secure_terms, vectorised_clients
 from tff_secagg.runtime.attackers import raw_targets
 from tff_secagg.runtime.clients import ClientStage, Outcome
 from tff_secagg.runtime.compiled import Compiled
-from tff_secagg.runtime.roster import Roster
+from tff_secagg.runtime.round_context import Roster
 from tff_secagg.runtime.settings import Settings
 from tff_secagg.runtime.turn import Enclosing, StageInputs
 from tff_secagg.runtime.workers import StageLost, Workers
@@ -153,6 +153,7 @@ class Invocation:
             },
             {index: self._arguments.clients[index] for index in indices},
             self._enclosing,
+            self._roster.draw_keys(),
         )
         sent = [self._values[slot.id] for slot in stage.broadcast]
         if any(tensor.dtype == tf.variant for tensor in sent):
@@ -167,8 +168,12 @@ class Invocation:
         )
         segments, shifts = secure_terms.segments(stage, self._values, shapes, verifying)
         watched = self._settings.in_order or attack is not None
-        crowded = len(self.remaining) >= crowds.FEWEST_CLIENTS and not watched
-        inputs = replace(inputs, segments=segments, shifts=shifts, crowded=crowded)
+        vectorised = (
+            len(self.remaining) >= vectorised_clients.FEWEST_CLIENTS and not watched
+        )
+        inputs = replace(
+            inputs, segments=segments, shifts=shifts, vectorised=vectorised
+        )
         if attack is None:
             return inputs
         raw = raw_targets(self._compiled.plan, self._compiled.stages, attack)

@@ -40,8 +40,12 @@ class Settings(RoundSettings):
         """Whether somebody watches the messages, so clients must go one by one."""
         return bool(self.hooks) or self.transcript
 
-    def for_strangers(self) -> Settings:
-        """Leave out the attack, the network, and dropout rates given by client."""
+    def for_other_clients(self) -> Settings:
+        """Return the settings for calls on other clients than those who train.
+
+        Evaluation uses such clients, so the attack, the network and dropout rates given
+        by client do not apply to it.
+        """
         by_client = self.dropout is not None and isinstance(self.dropout.rate, Iterable)
         dropout = None if by_client else self.dropout
         return replace(self, attack=None, network=None, dropout=dropout)

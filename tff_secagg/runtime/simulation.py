@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import tensorflow_federated as tff
 
+from tff_secagg.accounting.costs import Gaussian
 from tff_secagg.bridge import extras, process_wide
 from tff_secagg.errors import InputError, LeakError
 from tff_secagg.executor.runner import number_for
+from tff_secagg.executor.tensors import as_array
 from tff_secagg.frontend import results
 from tff_secagg.frontend.arguments import Arguments
 from tff_secagg.network import Dropout, Hook, Network, Report
@@ -24,7 +27,13 @@ from tff_secagg.plan.audit import Audit, replacement
 from tff_secagg.protocols import Additive, Plaintext, Protocol
 from tff_secagg.runtime.compiled import Compiled, compiled
 from tff_secagg.runtime.invocation import Invocation
-from tff_secagg.runtime.roster import Roster
+from tff_secagg.runtime.round_context import (
+    ObservedCall,
+    Roster,
+    RoundContext,
+    in_round,
+    open_contexts,
+)
 from tff_secagg.runtime.settings import Settings
 from tff_secagg.runtime.workers import LocalWorkers, Workers
 from tff_secagg.support.checks import whole_number
@@ -45,15 +54,11 @@ class LeakWarning(UserWarning):
     """
 
 
-class _PerThread(threading.local):
-    """What each thread's open ``with`` blocks have set."""
+class _Installed(threading.local):
+    """Each thread's open ``with`` blocks, the innermost last."""
 
     def __init__(self) -> None:
-        self.open: list[contextlib.AbstractContextManager[object]] = []
-        self.roster: Roster | None = None
-        self.undisturbed = False
-        self.branch: Simulation | None = None
-        self.adapt: Callable[[tff.Computation], tff.Computation] | None = None
+        self.blocks: list[contextlib.AbstractContextManager[object]] = []
 
 
 class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
@@ -79,29 +84,24 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
     ) -> None:
         self.settings = settings
         self.rounds: list[Report] = []
-        self._observers: list[Callable[[Audit], None]] = []
         self._cluster = None
         if cluster is not None:
             extras.require("dask", "cluster=")
             from tff_secagg.runtime.dask.cluster import Cluster
 
             self._cluster = Cluster(cluster)
-        self._trunk: Simulation | None = None
-        self._branches: list[Simulation] = []
-        self._first_call = 0
-        self._calls: dict[str, int] = {}
+        self._outside_rounds = RoundContext(self, settings)
         self._warned: set[str] = set()
-        self._counting = threading.Lock()
-        self._thread = _PerThread()
+        self._installed = _Installed()
 
     def __enter__(self) -> Simulation:
         install = tff.framework.get_context_stack().install(self)
         install.__enter__()
-        self._thread.open.append(install)
+        self._installed.blocks.append(install)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._thread.open.pop().__exit__(None, None, None)
+        self._installed.blocks.pop().__exit__(None, None, None)
 
     def __repr__(self) -> str:
         return f"<simulation on {self.settings.protocol!r}, {len(self.rounds)} rounds>"
@@ -112,8 +112,8 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         Dropouts and seeded random ops follow that count, so a run that is resumed here
         draws what an unbroken one would.
         """
-        self._first_call = whole_number("The round", number, 0)
-        self._calls.clear()
+        number = whole_number("The round", number, 0)
+        self._outside_rounds = RoundContext(self, self.settings, number)
 
     def asynchronous(self) -> tff.framework.AsyncContext:
         """Return this simulation as a context to await, as ``tff.program`` needs.
@@ -131,69 +131,67 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
     def invoke(self, comp: tff.Computation, arg: object) -> object:
         """Run a computation. TFF calls this."""
         process_wide.refuse_if_forked()
-        branches = list(self._branches)
-        # A thread without a branch may be one that an experiment has started.
-        if self._thread.branch or len(branches) == 1:
-            return (self._thread.branch or branches[0]).invoke(comp, arg)
-        if self._thread.adapt is not None:
-            comp = self._thread.adapt(comp)
-        settings, signature = self.settings, comp.type_signature
-        if self._thread.undisturbed:
-            settings = settings.for_strangers()
+        context, observers = open_contexts(self)
+        settings = self.settings if context is None else context.settings
+        for observer in observers:
+            comp = observer.adapt(comp)
+        signature = comp.type_signature
         arguments = Arguments.of(arg, signature.parameter)
         for values in arguments.clients:
             count_clients(values.members)
         program = compiled(comp, arguments.functions, settings.optimize)
         needs_everyone = _returns_undeclared_values(program, signature.result)
-        self._admit(program, needs_everyone)
+        self._admit(program, settings, needs_everyone)
         clients = arguments.cohort_size(settings.default_num_clients)
-        roster = self._thread.roster
-        if roster is None or len(roster.ids) != clients:
-            roster = Roster.by_position(clients)
-        with self._counting:
-            call = self._calls.get(program.key, self._first_call)
-            self._calls[program.key] = call + 1
+        current = context or self._outside_rounds
+        roster = current.roster_of(clients)
+        audit = _audit_under_attack(program.audit, settings, roster)
+        call = current.next_call(program.key)
         invocation = Invocation(
             program,
             settings,
-            self._workers(program),
+            self._workers(program, settings),
             arguments,
             partial(_enclosing, settings, call),
             call=call,
             roster=roster,
             needs_everyone=needs_everyone,
         )
-        for simulation in self, *branches:
-            for observe in list(simulation._observers):
-                observe(program.audit)
-        leaves = invocation.run()
-        self._add_reports(invocation.reports())
+        taken = [as_array(arguments.server[at]) for at in audit._secret_arguments]
+        observed = ObservedCall(audit, settings, taken)
+        with contextlib.ExitStack() as watched:
+            for observer in observers:
+                watched.enter_context(observer.observe(observed))
+            leaves = invocation.run()
+            for at in audit._secret_results:
+                observed.buffers_returned.append(as_array(leaves[at](None)))
+        reports = invocation.reports()
+        self.rounds += reports
+        if context is not None:
+            context.reports.extend(reports)
         return results.to_python(
             signature.result, leaves, clients, frozenset(invocation.remaining)
         )
 
-    def _add_reports(self, reports: list[Report]) -> None:
-        self.rounds += reports
-        if self._trunk is not None:
-            self._trunk._add_reports(reports)
-
-    def _workers(self, program: Compiled) -> Workers:
+    def _workers(self, program: Compiled, settings: Settings) -> Workers:
         if self._cluster is None:
-            return LocalWorkers(self.settings.in_order)
+            return LocalWorkers(settings.in_order)
         from tff_secagg.runtime.dask.workers import DaskWorkers
 
-        return DaskWorkers(self._cluster, program, self.settings)
+        return DaskWorkers(self._cluster, program, settings)
 
-    def _admit(self, program: Compiled, needs_everyone: bool) -> None:
+    def _admit(
+        self, program: Compiled, settings: Settings, needs_everyone: bool
+    ) -> None:
         leaks = program.audit.leaks
-        hides = not isinstance(self.settings.protocol, Plaintext)
-        if self.settings.strict and hides and leaks:
+        hides = not isinstance(settings.protocol, Plaintext)
+        if settings.strict and hides and leaks:
             listed = "".join(f"\n  {leak}. {replacement(leak)}" for leak in leaks)
             raise LeakError(
                 "In this computation, clients' values leave them outside a secure sum:"
                 f"{listed}\nTo run it all the same, give simulate strict=False."
             )
-        if needs_everyone and self.settings.dropout is not None:
+        if needs_everyone and settings.dropout is not None:
             raise InputError(
                 "This computation needs a result from every client, which one that "
                 "dropped out would not have. Run it without dropout, or wrap that "
@@ -237,9 +235,26 @@ def _enclosing(
     They are counted from a number that depends on the call and the client, so their
     draws are the same on any thread or worker.
     """
-    with Simulation(settings) as nested, undisturbed(nested):
-        nested.set_round(number_for(call, client, argument))
+    nested = Simulation(settings.for_other_clients())
+    context = RoundContext(nested, nested.settings, number_for(call, client, argument))
+    with nested, in_round(context, alone=True):
         yield nested.rounds
+
+
+def _audit_under_attack(audit: Audit, settings: Settings, roster: Roster) -> Audit:
+    """Refuse more attackers than distributed noise allows for, or else void its ε."""
+    if settings.attack is None or audit._corrupt_clients is None:
+        return audit
+    attackers = len(roster.attackers(settings.attack))
+    if attackers <= audit._corrupt_clients:
+        return audit
+    if settings.strict:
+        raise LeakError(
+            f"{attackers} of these clients attack, and may withhold their share of the "
+            f"noise, but the mean allows for corrupt_clients={audit._corrupt_clients}. "
+            "Raise that, or give simulate strict=False to run it with no ε."
+        )
+    return dataclasses.replace(audit, _costs=(Gaussian(0.0),))
 
 
 def _returns_undeclared_values(program: Compiled, result_type: tff.Type) -> bool:
@@ -254,73 +269,6 @@ def _returns_undeclared_values(program: Compiled, result_type: tff.Type) -> bool
 
 def _listed(leaks: Iterable[object]) -> str:
     return "".join(f"\n  {leak}" for leak in leaks)
-
-
-@contextlib.contextmanager
-def branched(trunk: Simulation) -> Iterator[Simulation]:
-    """Run this thread's calls in a copy, with its own settings, counts and reports.
-
-    So experiments in other threads do not disturb one. The trunk gets its reports too.
-    """
-    branch = Simulation(trunk.settings)
-    branch._trunk, branch._cluster, branch._warned = (
-        trunk,
-        trunk._cluster,
-        trunk._warned,
-    )
-    branch._observers += trunk._observers
-    outer, trunk._thread.branch = trunk._thread.branch, branch
-    trunk._branches.append(branch)
-    try:
-        with branch:
-            yield branch
-    finally:
-        trunk._branches.remove(branch)
-        trunk._thread.branch = outer
-
-
-@contextlib.contextmanager
-def observed_by(
-    simulation: Simulation, observe: Callable[[Audit], None]
-) -> Iterator[None]:
-    """Show ``observe`` what each call will release, just before it runs."""
-    simulation._observers.append(observe)
-    try:
-        yield
-    finally:
-        simulation._observers.remove(observe)
-
-
-@contextlib.contextmanager
-def attended_by(simulation: Simulation, roster: Roster) -> Iterator[None]:
-    """Tell a simulation who the clients of this thread's next calls are."""
-    outer, simulation._thread.roster = simulation._thread.roster, roster
-    try:
-        yield
-    finally:
-        simulation._thread.roster = outer
-
-
-@contextlib.contextmanager
-def undisturbed(simulation: Simulation) -> Iterator[None]:
-    """Leave out of this thread's next calls what names clients of another cohort."""
-    outer, simulation._thread.undisturbed = simulation._thread.undisturbed, True
-    try:
-        yield
-    finally:
-        simulation._thread.undisturbed = outer
-
-
-@contextlib.contextmanager
-def adapted_by(
-    simulation: Simulation, adapt: Callable[[tff.Computation], tff.Computation]
-) -> Iterator[None]:
-    """Run ``adapt(computation)`` in place of each one that this thread calls."""
-    outer, simulation._thread.adapt = simulation._thread.adapt, adapt
-    try:
-        yield
-    finally:
-        simulation._thread.adapt = outer
 
 
 def current_simulation() -> Simulation | None:

@@ -47,13 +47,14 @@ class StageInputs:
     Attributes:
         server: The values that the server broadcasts, or uses beside the clients.
         arguments: The client-placed arguments that this stage loads, by index.
+        draw_keys: For each position, the number that seeds that client's draws.
         checksum: The broadcast's, if it holds a dataset. Each encoding of one differs.
         segments: What the protocol sums, one for each secure term.
         shifts: How many low bits each of those loses so that it can be proven.
         shapes_from: The client that settled their shapes, if their types left any open.
         attackers: The positions of the clients that follow ``attack``.
         raw_targets: The secure inputs that those change as plain integers.
-        crowded: Whether clients may take their turns many at once.
+        vectorised: Whether clients may take their turns many at once.
     """
 
     call: int
@@ -61,6 +62,7 @@ class StageInputs:
     server: Values
     arguments: Mapping[int, ClientValues]
     enclosing: Enclosing
+    draw_keys: Sequence[int]
     checksum: bytes | None = None
     segments: Sequence[Segment] = ()
     shifts: Sequence[int] = ()
@@ -68,10 +70,10 @@ class StageInputs:
     attack: Attack | None = None
     attackers: Collection[int] = ()
     raw_targets: Collection[Slot] = ()
-    crowded: bool = False
+    vectorised: bool = False
 
 
-class Commons:
+class SharedStageData:
     """What the clients of one stage share within one process."""
 
     def __init__(self, stage: Stage, inputs: StageInputs) -> None:
@@ -93,7 +95,8 @@ class Commons:
     def _running_users_code(self, client: int, argument: int) -> Iterator[None]:
         # A lazy sequence may trace graphs, need not be thread-safe, and may reuse a
         # buffer.
-        with building.alone(), self.inputs.enclosing(client, argument) as reports:
+        key = self.inputs.draw_keys[client]
+        with building.alone(), self.inputs.enclosing(key, argument) as reports:
             yield
         if reports:
             self.nested_reports[client, argument] = reports
@@ -104,37 +107,38 @@ class Turn(Runner):
     """A client in a stage. Without a ``batch`` it is a dry run, and sends nothing."""
 
     client: int
-    commons: Commons
+    stage_data: SharedStageData
     batch: Batch | None
     values: Values = field(default_factory=dict)
 
     @classmethod
     def begin(
         cls,
-        commons: Commons,
+        stage_data: SharedStageData,
         client: int,
         batch: Batch | None,
         restored: Sequence[tf.Tensor],
     ) -> Turn:
         """Start with the server's values and those kept from the stage before."""
-        inputs, slots = commons.inputs, commons.stage.restored
+        inputs, slots = stage_data.inputs, stage_data.stage.restored
         kept = {slot.id: value for slot, value in zip(slots, restored, strict=True)}
         return cls(
             call=inputs.call,
             client=client,
             stage=inputs.stage,
-            commons=commons,
+            draw_key=inputs.draw_keys[client],
+            stage_data=stage_data,
             batch=batch,
             values={**inputs.server, **kept},
         )
 
     def download(self) -> None:
         """Receive the broadcast, as the hooks leave it."""
-        commons, slots = self.commons, self.commons.stage.broadcast
-        values = commons.broadcast
+        stage_data, slots = self.stage_data, self.stage_data.stage.broadcast
+        values = stage_data.broadcast
         if self.batch is not None and slots:
-            arrived = self.batch.broadcast(self.client, commons.encoded)
-            if arrived is not commons.encoded.payload:
+            arrived = self.batch.broadcast(self.client, stage_data.encoded)
+            if arrived is not stage_data.encoded.payload:
                 values = self._decoded(BROADCAST, arrived, slots)
         self.values.update(zip((slot.id for slot in slots), values, strict=True))
 
@@ -144,7 +148,7 @@ class Turn(Runner):
     def upload(self) -> list[tf.Tensor] | None:
         """Return what arrived in the clear, or None if the client does not count."""
         assert self.batch is not None
-        stage, inputs = self.commons.stage, self.commons.inputs
+        stage, inputs = self.stage_data.stage, self.stage_data.inputs
         slots = [slot for _, slot in stage.sent_plain]
         plain = self._carry("plain", self.read(slots), slots, up=True)
         summed = [tensors.as_array(tensor) for tensor in self.read(stage.summed)]
@@ -159,7 +163,7 @@ class Turn(Runner):
         return plain if self.batch.upload(self.client, summed, cheat) else None
 
     def _attacked(self, attack: Attack, summed: list[Array]) -> list[Array]:
-        inputs, slots = self.commons.inputs, self.commons.stage.summed
+        inputs, slots = self.stage_data.inputs, self.stage_data.stage.summed
         summed = [array.astype(np.int64) for array in summed]
         if raw := [at for at, slot in enumerate(slots) if slot in inputs.raw_targets]:
             largest = [inputs.segments[at].largest for at in raw]
@@ -169,15 +173,17 @@ class Turn(Runner):
         return summed
 
     def tamper(self, tags: Sequence[Tag], values: list[tf.Tensor]) -> list[tf.Tensor]:
-        assert self.commons.inputs.attack is not None
-        return tamper(self.commons.inputs.attack, self, tags, values)
+        assert self.stage_data.inputs.attack is not None
+        return tamper(self.stage_data.inputs.attack, self, tags, values)
 
     def read(self, slots: Sequence[Slot]) -> list[tf.Tensor]:
         return [self.values[slot.id] for slot in slots]
 
     def load(self, argument: int, as_slices: bool) -> list[tf.Tensor]:
-        with self.commons.reading(self.client, argument):
-            return self.commons.inputs.arguments[argument].load(self.client, as_slices)
+        with self.stage_data.reading(self.client, argument):
+            return self.stage_data.inputs.arguments[argument].load(
+                self.client, as_slices
+            )
 
     def select(
         self,
@@ -186,7 +192,7 @@ class Turn(Runner):
         max_key: int | None,
         make_slice: Callable[[int], list[tf.Tensor]],
     ) -> list[list[tf.Tensor]]:
-        servers = self.commons.slice_servers
+        servers = self.stage_data.slice_servers
         server = servers.setdefault(operation, slices.SliceServer(make_slice))
         slots = operation.routine.results
         if max_key is None:
@@ -233,7 +239,7 @@ class Turn(Runner):
         return tensors.decode(arrived, specs, f"The {phase} message of {self}")
 
     def _check_shapes(self, shapes: list[Shape]) -> None:
-        inputs = self.commons.inputs
+        inputs = self.stage_data.inputs
         for segment, own in zip(inputs.segments, shapes, strict=True):
             if own != segment.shape:
                 raise InputError(

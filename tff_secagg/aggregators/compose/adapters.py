@@ -15,7 +15,7 @@ from tff_secagg.aggregators.compose.calls import Described
 from tff_secagg.aggregators.compose.parts import Known, Part, Pending, Step
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Type, Value
 from tff_secagg.bridge.mark_types import RangeBinds, Tag
-from tff_secagg.bridge.marks import marked_tensors, note_aggregator
+from tff_secagg.bridge.marks import adds_noise, marked_tensors, note_aggregator
 from tff_secagg.errors import InputError
 
 AnyFactory: TypeAlias = tff.aggregators.AggregationFactory
@@ -117,18 +117,24 @@ def as_part(name: str, factory: AnyFactory) -> Part:
     raise InputError(f"{name} must be a tff.aggregators factory, but is {factory!r}.")
 
 
-def _holds_private(part: object) -> bool:
-    if isinstance(part, Adapted) and hasattr(part.factory, "epsilon"):
+def _wraps_a_factory(part: object) -> bool:
+    if isinstance(part, Adapted):
         return True
     fields = dataclasses.fields(part) if dataclasses.is_dataclass(part) else ()
-    return any(_holds_private(getattr(part, field.name, None)) for field in fields)
+    return any(_wraps_a_factory(getattr(part, field.name, None)) for field in fields)
 
 
 def _process(factory: Factory, known: Known) -> tff.templates.AggregationProcess:
-    part = factory._part
-    # Exact counts around a private aggregator would be outside its budget.
-    counts = not _holds_private(part)
-    step = part.build(dataclasses.replace(known, tag=Tag.UPDATE, counts=counts))
+    process = _traced(factory, known)
+    # Exact counts around a private aggregator would be outside its budget. Other
+    # factories may stand in between, so only the traced computation can tell.
+    if _wraps_a_factory(factory._part) and adds_noise(process.next):
+        return _traced(factory, dataclasses.replace(known, counts=False))
+    return process
+
+
+def _traced(factory: Factory, known: Known) -> tff.templates.AggregationProcess:
+    step = factory._part.build(dataclasses.replace(known, tag=Tag.UPDATE))
 
     # Both computations say what made them, since a process may use just one.
     def first_state() -> Value:

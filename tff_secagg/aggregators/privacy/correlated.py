@@ -125,7 +125,9 @@ class _CorrelatedMean:
         def noisy_mean(sums: Struct, draws: Struct, clipping_norm: Tensor) -> object:
             stddev = tensors.double(clipping_norm) * self.cost.multiplier
             mean = [
-                tf.cast(noise.add_scaled(tensor, own, stddev) / self.clients, dtype)
+                tensors.cast_saturating(
+                    noise.add_scaled(tensor, own, stddev) / self.clients, dtype
+                )
                 for tensor, own, dtype in zip(
                     tensors.leaves(sums),
                     draws,

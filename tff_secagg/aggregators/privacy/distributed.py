@@ -20,6 +20,8 @@ from tff_secagg.aggregators.norms.thresholds import NormSetting
 from tff_secagg.aggregators.privacy import skellam
 from tff_secagg.aggregators.privacy.budget import MEDIAN, Budget, PrivateFactory
 from tff_secagg.aggregators.privacy.skellam import Turnout
+from tff_secagg.bridge.mark_types import Tag
+from tff_secagg.bridge.marks import tagged
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
@@ -47,7 +49,8 @@ def distributed_private_mean(
         expected_clients: What the sum is divided by, however many contributed.
         min_clients: With fewer contributors the round aborts before anything is
             unmasked. By default ``expected_clients``, which allows no dropout.
-        corrupt_clients: How many contributors may add no noise, or reveal theirs.
+        corrupt_clients: How many contributors may add no noise, or reveal theirs. An
+            `Attack` by more clients is refused.
         max_clients: The most contributors that the ring has room for; by default
             twice ``expected_clients``.
         clip: The L2 clipping norm: a number or a `Quantile`.
@@ -120,7 +123,7 @@ class _SkellamMean:
             factor = double(clipping_norm) / self.budget.expected_clients
             *pieces, _ = tf.split(double(total) * factor, [*sizes, padding])
             mean = [
-                tf.reshape(tf.cast(piece, dtype), shape)
+                tf.reshape(tensors.cast_saturating(piece, dtype), shape)
                 for piece, dtype, shape in zip(
                     pieces, tensors.dtypes(known.value_type), shapes, strict=True
                 )
@@ -160,8 +163,9 @@ class _RoundedSum:
             self.turnout, self.noise_multiplier, self.bits, length
         )
 
-        def encode(vector: Tensor) -> Tensor:
-            return skellam.round_within(vector, scale, noisy_sum.sensitivity)
+        def encode(vector: Tensor) -> tuple[Tensor, Tensor]:
+            integers = skellam.round_within(vector, scale, noisy_sum.sensitivity)
+            return integers, tagged(tf.constant(1), Tag.ONE)
 
         def decode(total: Tensor, clients: Tensor) -> object:
             variance = noisy_sum.variance * double(clients) / self.turnout.honest
@@ -173,9 +177,10 @@ class _RoundedSum:
             )
 
         def next_fn(state: Value, pending: Pending) -> Output:
-            total = noisy_sum(tensors.apply(encode, pending.value))
+            integers, one = tensors.apply(encode, pending.value)
+            total = noisy_sum(integers)
             # The server knows who contributed, so their number costs no privacy.
-            clients = tff.federated_secure_sum(tff.federated_value(1, tff.CLIENTS), 1)
+            clients = tff.federated_secure_sum(one, 1)
             result, stddev = tensors.apply(decode, total, clients)
             return Output(state, result, {"stddev": stddev})
 

@@ -18,7 +18,7 @@ from tff_secagg.bridge.marks import marked, tagged
 
 def noised(value: Value, *spent: PrivacyCost) -> Value:
     """Return ``value``, declared to have the noise that these costs stand for."""
-    return marked(value, Noised(costs.spell(spent)))
+    return marked(value, Noised(costs.to_text(spent)))
 
 
 @dataclasses.dataclass(frozen=True)

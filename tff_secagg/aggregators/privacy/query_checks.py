@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow_privacy as tfp
 from tensorflow.python.framework.ops import SymbolicTensor
 
+from tff_secagg.bridge.noise_additions import noise_additions
 from tff_secagg.errors import InputError
 
 
@@ -58,6 +59,13 @@ def _check_samplers(behind_result: set[tf.Operation]) -> None:
             "This query's get_noised_result draws no noise for its result with "
             "tf.random.normal. A draw from NumPy would be the same in every round."
         )
+    for body in graph.node, *(function.node_def for function in graph.library.function):
+        if not all(noise_additions(body).values()):
+            raise InputError(
+                "This query does more to its noise than scale it and add it to the "
+                "sum, so the result cannot be rounded, and its last bits could tell "
+                "the true sum. Write total + tf.random.normal(shape, stddev=sigma)."
+            )
 
 
 def _is_stock(part: object) -> bool:

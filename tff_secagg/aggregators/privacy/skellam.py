@@ -15,6 +15,7 @@ from tff_secagg.aggregators.compose import noise, tensors
 from tff_secagg.aggregators.compose.tensors import Tensor, Value, double
 from tff_secagg.aggregators.privacy.mechanism import noised
 from tff_secagg.bridge import marks
+from tff_secagg.bridge.mark_types import CorruptClients
 from tff_secagg.errors import InputError
 
 # The ring holds this many standard deviations of a coordinate's sum on each side.
@@ -79,6 +80,9 @@ class SkellamSum:
             min_contributors=self.turnout.fewest,
             hide_carries=True,
         )
+        if self.noise_multiplier:
+            corrupt = self.turnout.fewest - self.turnout.honest
+            noisy = marks.marked(noisy, CorruptClients(corrupt))
         total = tff.backends.mapreduce.federated_secure_modular_sum(
             noised(noisy, Skellam(float(self.noise_multiplier))), np.int64(modulus)
         )

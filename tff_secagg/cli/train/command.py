@@ -8,7 +8,6 @@ import importlib
 import itertools
 import logging
 import os
-import re
 import sys
 import tempfile
 import warnings
@@ -24,6 +23,7 @@ from tff_secagg.cli.train.summary import summarize
 from tff_secagg.cli.train.training import Training
 from tff_secagg.errors import InputError, SecAggError
 from tff_secagg.experiments.store.manifest import MODEL, PREPROCESSING
+from tff_secagg.experiments.store.upgrades import ALLOW_UNCOVERED, MULTIPLIER
 from tff_secagg.experiments.streams import Streams
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import tensorflow_federated as tff
 
     from tff_secagg.cli import Commands
+    from tff_secagg.cli.train.examples import Rows
     from tff_secagg.experiments.store.manifest import Manifest
 
 
@@ -56,7 +57,7 @@ def _run_quietly(args: argparse.Namespace) -> int:
 
 def _run(args: argparse.Namespace, restore: contextlib.ExitStack) -> int:
     from tff_secagg.bridge.install import ensure_tff
-    from tff_secagg.cli.train import conditions, examples
+    from tff_secagg.cli.train import examples, simulation
     from tff_secagg.experiments.store.folder import RunFolder
 
     # All that can fail without TensorFlow comes first, since importing it is slow.
@@ -64,19 +65,20 @@ def _run(args: argparse.Namespace, restore: contextlib.ExitStack) -> int:
     stored = _stored_run(args)
     _check_extras(args)
     settings.complete(args, resumed=bool(stored), after_loading=False)
-    network, attack = conditions.network(args), conditions.attack(args)
-    train, test = examples.load(args, stored)
-    if train.summary:
-        print(train.summary, flush=True)
-    args.examples = train
-    args.stored_multiplier = _stored_multiplier(stored)
+    network, attack = simulation.network(args), simulation.attack(args)
+    args.rows = rows = examples.load(args, stored)
+    if rows.summary:
+        print(rows.summary, flush=True)
+    stored_notes = stored.notes if stored else {}
+    args.stored_multiplier = stored_notes.get(MULTIPLIER)
+    args.allow_uncovered = bool(stored_notes.get(ALLOW_UNCOVERED))
     settings.complete(args, resumed=bool(stored), after_loading=True)
     recorded = settings.settings_of(args, stored)
-    recorded["data_sha256"] = examples.digest((train, test))
+    recorded["data_sha256"] = examples.digest((rows.train, rows.test))
     if stored:
         stored.check_settings(recorded, whole=False)
     if args.out is not None:
-        for name in MODEL, *[PREPROCESSING] * (train.preprocessing is not None):
+        for name in MODEL, *[PREPROCESSING] * (rows.train.preprocessing is not None):
             RunFolder(args.out).check_free(name)
     ensure_tff()
     _import_quietly()
@@ -87,8 +89,8 @@ def _run(args: argparse.Namespace, restore: contextlib.ExitStack) -> int:
     kind = "vertical" if args.vertical else "horizontal"
     module = importlib.import_module(f"tff_secagg.cli.train.{kind}")
     streams = Streams.of_run(args.seed, stored)
-    training: Training = module.prepare(args, streams, train, test)
-    protocol = conditions.protocol(args, training)
+    training: Training = module.prepare(args, streams, rows)
+    protocol = simulation.protocol(args, training)
     dropout = sa.Dropout(args.dropout, args.seed) if args.dropout else None
     with (
         _cluster(args.scheduler) as cluster,
@@ -99,6 +101,8 @@ def _run(args: argparse.Namespace, restore: contextlib.ExitStack) -> int:
             cluster=cluster,
             network=network,
             attack=attack,
+            # Such a run's distributed noise was not sized for its attackers.
+            strict=not (args.allow_uncovered and attack),
         ),
     ):
         print(training.description, flush=True)
@@ -119,14 +123,27 @@ def _run(args: argparse.Namespace, restore: contextlib.ExitStack) -> int:
             overwrite=bool(args.overwrite),
             checkpoint_every=args.checkpoint_every,
             settings={**recorded, **training.settings},
-            notes=settings.notes_of(args) | {"classes": train.classes},
+            notes={**settings.notes_of(args), **_notes_of(rows), **training.notes},
             release_managers=_release_managers(args),
             progress=not args.quiet,
+            public=rows.public,
         )
-        examples.save_preprocessing(RunFolder(args.out), train)
+        folder = RunFolder(args.out)
+        with folder.locked(resume=True, overwrite=False):
+            examples.save_preprocessing(folder, rows.train)
+            if args.privacy == "correlated":  # Its rounds and its budget are fixed.
+                folder.discard_noise()
         # It runs a computation, so it belongs in the simulation.
-        summarize(args, training, result, protocol, public_scaling=streams.independent)
+        summarize(args, training, result, protocol)
     return 0
+
+
+def _notes_of(rows: Rows) -> dict[str, object]:
+    notes: dict[str, object] = {"classes": rows.train.classes}
+    if rows.declared is not None:
+        counts = {"used": len(rows.train), "left_out": rows.declared.left_out}
+        notes["protected_rows"] = counts
+    return notes
 
 
 def _check_extras(args: argparse.Namespace) -> None:
@@ -158,8 +175,9 @@ def _stored_run(args: argparse.Namespace) -> Manifest | None:
     elif args.resume or args.overwrite:
         raise InputError("--resume and --overwrite need the run's folder as --out.")
     # Paths are stored whole, so that --resume works from any folder.
-    if args.data is not None:
-        args.data = os.path.abspath(os.path.expanduser(args.data))
+    for name in "data", "public":
+        if (path := getattr(args, name)) is not None:
+            setattr(args, name, os.path.abspath(os.path.expanduser(path)))
     if args.model is not None:
         source, colon, function = args.model.partition(":")
         if source.endswith(".py"):
@@ -167,18 +185,6 @@ def _stored_run(args: argparse.Namespace) -> Manifest | None:
     if stored is not None:
         settings.take_up(args, stored)
     return stored
-
-
-def _stored_multiplier(stored: Manifest | None) -> float | None:
-    """Return the noise that a run began with.
-
-    The search for the noise of an ε ends elsewhere with other versions of SciPy and
-    dp-accounting, so a resumed run does not repeat it.
-    """
-    for call in stored.settings.get("run/aggregators", ()) if stored else ():
-        if match := re.match(r"\w*private_mean\(([^,]+),", call):
-            return float(match[1])
-    return None
 
 
 def _new_folder() -> Path:
@@ -227,4 +233,4 @@ def _release_managers(args: argparse.Namespace) -> list[tff.program.ReleaseManag
         return []
     from tff_secagg.experiments.releases import TensorBoardOnceStarted
 
-    return [TensorBoardOnceStarted(args.out)]
+    return [TensorBoardOnceStarted(args.out, private=bool(args.privacy))]

@@ -35,7 +35,7 @@ class Flag:
         default: A value, or a function of the flags that were typed or stand earlier
             in the table.
         rules: Where one fails, the flag is refused and gets no default.
-        after_loading: Its default or rules read ``args.examples``, the training rows.
+        after_loading: Its default or rules read ``args.rows``, the examples.
         kept: A setting must not change on resuming. A note may, and is taken up if it
             is not typed again. None is not stored.
         before: What a run is taken to have had if its folder is older than the flag.

@@ -62,6 +62,20 @@ def _default_learning_rate(args: Namespace) -> float | None:
     return 0.01 if args.task == "regression" else 0.1
 
 
+def _default_partition(args: Namespace) -> str:
+    if args.rows.train.clients is not None:
+        return "client"
+    if args.rows.declared and not args.alpha:
+        return "iid"  # So that a row's client does not depend on its label.
+    return "dirichlet"
+
+
+def _default_clients(args: Namespace) -> int:
+    if args.rows.declared:  # The number of protected rows must not show.
+        return 20
+    return min(20, len(args.rows.train))
+
+
 def _default_min_clients(args: Namespace) -> int:
     # Skipping a small cohort would give away its size, which amplification forbids.
     return 0 if args.sampling_rate and _private(args) else min(3, args.vertical or 3)
@@ -72,6 +86,7 @@ _SECURE = Rule(lambda a: not a.plain, "--plain cannot go with {}.")
 _MEAN = (_SECURE, _HORIZONTAL)
 _PRIVATE = (*_MEAN, Rule(_private, "{} needs --noise-multiplier or --epsilon."))
 _OWN_DATA = Rule(lambda a: a.data, "{} needs --data.")
+_NO_PUBLIC_FILE = Rule(lambda a: not a.public, "--public cannot go with {}.")
 _OWN_MODEL = Rule(
     lambda a: a.model, "{} goes with --model; the built-in models scale by themselves."
 )
@@ -158,12 +173,17 @@ SECTIONS = {
              rules=[_OWN_DATA], kept="note"),
         Flag("--decimal", "a table's . or ,", str, "MARK",
              choices=[".", ","], rules=[_OWN_DATA]),
-        Flag("--partition", "default: client if the data names any, or dirichlet", str,
+        Flag("--public", "rows to fit the scaling to and to score on", str, "FILE",
+             single=True, rules=[_OWN_DATA], kept="note"),
+        Flag("--public-share", "or take this share of the clients or rows for that",
+             flag.open_fraction, "F", rules=[_OWN_DATA, _NO_PUBLIC_FILE]),
+        Flag("--partition", "default: client if the data names any, else dirichlet, or "
+             "iid beside public rows", str,
              choices=["dirichlet", "iid", "shards", "client"],
-             default=lambda a: "dirichlet" if a.examples.clients is None else "client",
+             default=_default_partition,
              rules=[_HORIZONTAL], after_loading=True),
         Flag("--clients", "to deal rows to (default: 20)", count, "N",
-             most=limits.CLIENTS, default=lambda a: min(20, len(a.examples)),
+             most=limits.CLIENTS, default=_default_clients,
              rules=[_HORIZONTAL, _DEALT], after_loading=True),
         Flag("--alpha", "less gives more label skew", positive,
              default=0.5, rules=[_HORIZONTAL, _DIRICHLET], after_loading=True),

@@ -37,14 +37,9 @@ class Predictor:
     """A way to build a Keras model, checked against the data that it will train on."""
 
     def __init__(
-        self,
-        source: str | None,
-        train: Examples,
-        seed: int,
-        standardize: bool,
-        scale_by: Examples,
+        self, source: str | None, train: Examples, seed: int, standardize: bool
     ) -> None:
-        """Take all scaling from ``scale_by``, which the model gives away."""
+        """The model gives ``train``'s scaling away, so a private run's are public."""
         self._seed = seed
         self._scaling: dict[str, object] | None = None
         self._target: Target | None = None
@@ -54,9 +49,7 @@ class Predictor:
         process_wide.reseed(
             seed
         )  # The user's file may build a model as it is imported.
-        self._build = (
-            _built_in(train, scale_by.x) if source is None else _users(source, train)
-        )
+        self._build = _built_in(train) if source is None else _users(source, train)
         try:
             self._sample = self.build()
             self._adopt_input_shape()
@@ -64,9 +57,9 @@ class Predictor:
                 self._take_ids(train, standardize)
             self.outline = _outline(self._sample)
             if standardize:
-                self._scaling = _standardizing(scale_by.x, self.input_shape)
+                self._scaling = _standardizing(train.x, self.input_shape)
             if not train.classes:
-                self._target = Target.of(scale_by.y)
+                self._target = Target.of(train.y)
             if self._scaling or self._target:
                 self._sample = self.build()
             self._objective = self._find_objective(train)
@@ -258,7 +251,8 @@ def _standardizing(x: Array, shape: tuple[int, ...]) -> dict[str, object]:
     return {"scale": scale.tolist(), "offset": offset.tolist()}
 
 
-def _built_in(train: Examples, x: Array) -> Callable[[], tf.keras.Model]:
+def _built_in(train: Examples) -> Callable[[], tf.keras.Model]:
+    x = train.x
     scaling: dict[str, object] = {"scale": 1.0, "offset": 0.0}
     if train.columns is not None or x.min() < 0 or x.max() > 1:
         scaling = _standardizing(x, x.shape[1:])

@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING
 
 from tff_secagg.errors import SecAggError
+from tff_secagg.experiments.store.secret import SECRET
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,8 +24,6 @@ def summarize(
     training: Training,
     result: sa.ExperimentResult,
     protocol: Protocol,
-    *,
-    public_scaling: bool,
 ) -> None:
     history = result.history
     if history.empty:
@@ -33,27 +32,25 @@ def summarize(
         )
     skipped = int(history["aborted"].sum())
     finished = history[history["aborted"] == 0] if skipped < len(history) else history
-    up, down = (finished[f"{way}load_bytes"].mean() for way in ("up", "down"))
-    lines = {
-        **_held_out(training, result),
-        "Bytes per client": f"{up:,.0f} up and {down:,.0f} down a round",
-        "Protocol": "none: plain FedAvg, sent in the clear" if args.plain else protocol,
-    }
+    lines = _held_out(training, result)
+    # Under sampling, a private run's history has no bytes and no counts of clients.
+    if "upload_bytes" in history:
+        up, down = (finished[f"{way}load_bytes"].mean() for way in ("up", "down"))
+        lines["Bytes per client"] = f"{up:,.0f} up and {down:,.0f} down a round"
+    lines["Protocol"] = repr(protocol)
+    if args.plain:
+        lines["Protocol"] = "none: plain FedAvg, sent in the clear"
     if training.aggregator:
         lines["Aggregator"] = training.aggregator
-    if args.attackers:
+    if "attackers" in history:
         lines["Attackers"] = f"{finished['attackers'].mean():.3g} a round"
-    if protocol.checks_uploads:
+    if "rejected" in history:
         lines["Rejected"] = f"{history['rejected'].sum():,.0f} uploads in all"
-    if args.network:
+    if "late" in history:
         lines["Simulated time"] = (
             f"{history['simulated_seconds'].sum():,.1f} s in all, with "
             f"{history['late'].mean():.3g} late clients a round"
         )
-    if result.epsilon is not None:
-        spent = f"ε = {result.epsilon:.4g} at δ = {args.delta:g}"
-        lines["Privacy"] = f"{spent}, {_protected_from(args)}"
-        lines["Not covered"] = _not_covered(args, public_scaling)
     if len(history) < args.rounds:
         lines["Stopped early"] = "rounds lost to a kill or an abort spent the rest of ε"
     if skipped:
@@ -63,17 +60,22 @@ def summarize(
             f"{history['withheld'].count()} of {len(history)} rounds made no update, "
             "as only one client's was left"
         )
-    if _all_held_back(finished):
+    if not result.privacy and _all_held_back(finished):
         lines["Note"] = (
             f"Every update of the last {_TELLING_ROUNDS} rounds was clipped or zeroed. "
             "If that is not meant, --standardize your model's input or raise --clip."
         )
-    for name, text in (lines | {"Saved in": args.out}).items():
+    for name, text in lines.items():
         print(f"{name + ':':19}{text}")
+    saved = str(args.out)
+    if result.privacy:
+        print(result.privacy)
+        saved += f", which may be published without its {SECRET}/"
+    print(f"{'Saved in:':19}{saved}")
 
 
 def _held_out(training: Training, result: sa.ExperimentResult) -> dict[str, str]:
-    from tff_secagg.experiments.rounds import weights_of
+    from tff_secagg.experiments.process import weights_of
 
     # The history may lack it: a run can end on a round that it had not evaluated.
     scores = training.evaluate(weights_of(training.process, result.state))
@@ -87,32 +89,8 @@ def _held_out(training: Training, result: sa.ExperimentResult) -> dict[str, str]
     }
 
 
-def _not_covered(args: argparse.Namespace, public_scaling: bool) -> str:
-    if not public_scaling:
-        return "the held-out rows, and the training rows' means and spreads"
-    scaled = "input's" if args.examples.classes else "input's and the target's"
-    text = f"the held-out rows, which also set the {scaled} scaling"
-    text += " and the preprocessing" if args.examples.preprocessing else ""
-    return text + ("; the description of the data above" if args.data else "")
-
-
 def _all_held_back(history: pd.DataFrame) -> bool:
     recent = history.tail(_TELLING_ROUNDS)
     counts = recent.filter(["clipped_count", "zeroed_count"]).sum(axis=1)
     everyone = (counts >= recent["contributors"]) & (counts > 0)
     return int(everyone.sum()) == _TELLING_ROUNDS
-
-
-def _protected_from(args: argparse.Namespace) -> str:
-    if args.privacy == "distributed" and args.protocol != "plaintext":
-        return "against the server too, if every client adds its noise"
-    seen = "each client's update" if args.protocol == "plaintext" else "the exact sums"
-    scope = f"for the model only: the server sees {seen}"
-    if args.sampling_rate:
-        return (
-            f"{scope}. Sampling amplifies it only against those who learn neither the "
-            "cohorts nor their sizes, which metrics.csv holds"
-        )
-    if args.privacy == "correlated":
-        return f"{scope}, and the checkpoints hold the noise"
-    return scope

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from tff_secagg.experiments.cohorts import Clients
-    from tff_secagg.experiments.rounds import Process, State
+    from tff_secagg.experiments.process import Process, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,4 +25,5 @@ class Training:
     description: str
     keras_model_fn: Callable[[], tf.keras.Model] | None = None
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    notes: Mapping[str, object] = dataclasses.field(default_factory=dict)
     aggregator: str = ""  # For the summary, if the flags do not make it plain.

@@ -12,11 +12,12 @@ import tensorflow_federated as tff
 from tff_secagg import data
 from tff_secagg.aggregators.sums.factories import fixed_point_sum
 from tff_secagg.bridge import process_wide
+from tff_secagg.cli.train.examples import Rows
 from tff_secagg.cli.train.objective import Classes, Target
 from tff_secagg.cli.train.training import Training
 from tff_secagg.data.checks import Array
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.rounds import State
+from tff_secagg.experiments.process import State
 from tff_secagg.experiments.streams import Purpose, Streams
 from tff_secagg.processes.vertical import build_vertical_learning
 
@@ -28,13 +29,9 @@ _BATCH_SIZE = 128
 _LEARNING_RATE = 0.01
 
 
-def prepare(
-    args: argparse.Namespace,
-    streams: Streams,
-    train: data.Examples,
-    test: data.Examples,
-) -> Training:
+def prepare(args: argparse.Namespace, streams: Streams, rows: Rows) -> Training:
     """Build a process in which each round is one epoch."""
+    train, test = rows.train, rows.test
     process = _Epochs(args, streams, train)
 
     def evaluate(state: State) -> dict[str, float]:

@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,28 @@ from numpy.typing import NDArray
 
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.journal import Journal, Record, Row, read_sealed
-from tff_secagg.support.atomic import write_bytes
+from tff_secagg.experiments.store.secret import write_file
+from tff_secagg.experiments.store.upgrades import noise_buffers_among
 from tff_secagg.support.npz import read_npz
 
-_VERSION = 2
+_VERSION = 3
 
 Arrays = dict[str, NDArray[np.generic]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Where a run stood after ``len(records)`` rounds."""
+    """Where a run stood after ``len(records)`` rounds.
+
+    Attributes:
+        arrays: The state.
+        records: Its rounds.
+        noise_buffers: The names of the arrays that would undo a private run's noise.
+    """
 
     arrays: Arrays
     records: list[Record]
+    noise_buffers: Sequence[str] = ()
 
     @property
     def history(self) -> list[Row]:
@@ -38,11 +47,14 @@ class DamagedCheckpoint(InputError):
     """The fault is in this one file, so an earlier checkpoint may serve."""
 
 
-def write_checkpoint(path: Path, arrays: Arrays, journal: Journal) -> None:
+def write_checkpoint(
+    path: Path, arrays: Arrays, noise_buffers: Sequence[str], journal: Journal
+) -> None:
     """Write an NPZ file, atomically. Its size does not depend on the round."""
     manifest = {
         "version": _VERSION,
         "names": list(arrays),
+        "noise_buffers": list(noise_buffers),
         "rounds": journal.rounds,
         "journal_sha256": journal.seal(),
     }
@@ -50,7 +62,7 @@ def write_checkpoint(path: Path, arrays: Arrays, journal: Journal) -> None:
     members["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     archive = io.BytesIO()  # On a full disk, NumPy would leave its ZIP file open.
     np.savez(archive, sha256=_digest(members), **members)
-    write_bytes(path, archive.getvalue())
+    write_file(path, archive.getvalue())
 
 
 def read_checkpoint(path: Path, journal: Path) -> Checkpoint:
@@ -68,7 +80,13 @@ def read_checkpoint(path: Path, journal: Path) -> Checkpoint:
     if manifest["version"] == 1:  # It holds the whole history itself.
         return Checkpoint(arrays, [Record(row) for row in manifest["history"]])
     records = read_sealed(journal, manifest["rounds"], manifest["journal_sha256"])
-    return Checkpoint(arrays, records)
+    buffers = manifest.get("noise_buffers", noise_buffers_among(manifest["names"]))
+    return Checkpoint(arrays, records, buffers)
+
+
+def blanked(array: NDArray[np.generic]) -> NDArray[np.generic]:
+    """Return what stands for a noise buffer that was taken out."""
+    return np.full_like(array, np.nan)
 
 
 def _digest(members: Arrays) -> NDArray[np.uint8]:

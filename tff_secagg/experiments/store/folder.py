@@ -4,6 +4,9 @@ A checkpoint is the one record of progress: on resuming, the journal is cut back
 rounds that it vouches for, and ``metrics.csv`` is made again from those.
 ``privacy.json`` alone runs ahead of it.
 
+A private run keeps its checkpoints and its journal in ``secret/``, and its
+``metrics.csv`` has only the columns that ε covers.
+
 A file is the run's only if there is a ``run.json``, and if every run has such a file or
 ``run.json`` lists it. No other file is deleted or replaced.
 """
@@ -14,7 +17,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,35 +28,37 @@ from tff_secagg.experiments.store.checkpoints import (
     Arrays,
     Checkpoint,
     DamagedCheckpoint,
+    blanked,
     read_checkpoint,
     write_checkpoint,
 )
 from tff_secagg.experiments.store.journal import JOURNAL, Journal, Record, Row, append
+from tff_secagg.experiments.store.ledger_file import LEDGER
 from tff_secagg.experiments.store.manifest import (
     EVENTS,
+    MANIFEST,
     MODEL,
     PREPROCESSING,
     Manifest,
-    read_json,
     read_manifest,
-    write_json,
     write_manifest,
 )
-from tff_secagg.experiments.store.sweeps import FINISHED
+from tff_secagg.experiments.store.secret import (
+    SECRET,
+    hide,
+    located,
+    make_secret_folder,
+)
+from tff_secagg.experiments.store.sweeps import ERROR, FINISHED, VALUES
 from tff_secagg.experiments.store.tables import METRICS, columns_of, metrics_csv
 from tff_secagg.support.atomic import atomic_path, remove_leftovers, write_bytes
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-_MANIFEST = "run.json"
 _LOCK = "lock"
-_LEDGER = "privacy.json"
-_SECRET = "SECRET.txt"
-_SECRET_TEXT = b"""These checkpoints hold the noise of a private aggregator, and with it
-the exact sums can be worked out. No epsilon covers them. Do not share them.
-"""
-_LEDGER_VERSION = 2
+_CHECKPOINTS = "checkpoints"
+_OLD_NOTICE = f"{_CHECKPOINTS}/SECRET.txt"  # Versions 2 and 3 had it for ``secret/``.
 _KEPT_CHECKPOINTS = 2
 
 
@@ -64,15 +69,16 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self._checkpoints = self.path / "checkpoints"
+        self._resumable = self.path  # Where checkpoints and the journal are written.
+        self._records: list[Record] = []
+        self._rows: list[Row] = []  # Those of metrics.csv.
         self._columns: list[str] = []
-        self._history: list[Row] = []
 
     def check_usable(self, *, resume: bool, overwrite: bool) -> None:
         """Raise now, without writing anything, what ``locked`` would raise later."""
         lock = self.path / _LOCK
         if lock.exists():
-            if lock.stat().st_size and not (self.path / _MANIFEST).exists():
+            if lock.stat().st_size and not (self.path / MANIFEST).exists():
                 raise _not_ours(lock)  # Locking would empty it.
             with self._lock():
                 pass
@@ -86,13 +92,13 @@ class RunFolder:
 
     def claim(self, name: str) -> None:
         """List a file as the run's own."""
-        stored = read_manifest(self.path / _MANIFEST)
+        stored = read_manifest(self.path / MANIFEST)
         if name not in stored.files:
             dataclasses.replace(stored, files=[*stored.files, name]).write()
 
     def note_in_the_clear(self, leaks: Iterable[str]) -> None:
         """Record what clients send outside a secure sum, before they do."""
-        stored = read_manifest(self.path / _MANIFEST)
+        stored = read_manifest(self.path / MANIFEST)
         listed = list(dict.fromkeys([*stored.in_the_clear, *leaks]))
         if listed != stored.in_the_clear:
             dataclasses.replace(stored, in_the_clear=listed).write()
@@ -104,14 +110,15 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock():
             self._check_wanted(resume, overwrite)
-            written = _MANIFEST, _LEDGER, JOURNAL, METRICS, MODEL, PREPROCESSING
-            remove_leftovers(self.path, written)
-            remove_leftovers(self._checkpoints, ("round-*.npz", _SECRET))
+            written = MANIFEST, LEDGER, JOURNAL, METRICS, MODEL, PREPROCESSING
+            for folder in self.path, self.path / SECRET:
+                remove_leftovers(folder, written)
+                remove_leftovers(folder / _CHECKPOINTS, ["round-*.npz"])
             yield
 
     def manifest(self) -> Manifest | None:
         """Return what ``run.json`` holds, or ``None`` if no run has begun here."""
-        path = self.path / _MANIFEST
+        path = self.path / MANIFEST
         if not path.exists():
             if self._run_files():
                 raise InputError(f"{path} is missing, so the run cannot be resumed.")
@@ -126,7 +133,7 @@ class RunFolder:
                 raise InputError(f"{self.path} has lost its checkpoints.")
             return None
         try:
-            return read_checkpoint(paths[-1], self.path / JOURNAL)
+            return read_checkpoint(paths[-1], located(self.path, JOURNAL))
         except DamagedCheckpoint as error:
             advice = (
                 f"Delete that file to resume from {paths[-2].name}."
@@ -140,6 +147,7 @@ class RunFolder:
         (self.path / FINISHED).unlink(missing_ok=True)
         for path in *self._listed_files(), *self._run_files():
             path.unlink()
+        (self.path / SECRET / MANIFEST).unlink(missing_ok=True)
 
     def begin(
         self,
@@ -149,71 +157,78 @@ class RunFolder:
         *,
         private: bool,
     ) -> None:
-        """Record the run, and bring every file into line with ``start``."""
-        write_manifest(self.path / _MANIFEST, settings, notes)
-        self._checkpoints.mkdir(exist_ok=True)
-        self._journal = Journal(self.path / JOURNAL, start.records)
-        if not self._checkpoint_paths():
-            if private:
-                self.write_ledger({})
-            self.save_checkpoint(start.arrays)
-        self._history = start.history
-        self._rewrite_metrics()
+        """Record the run, and cut the journal back to ``start``."""
+        write_manifest(self.path / MANIFEST, settings, notes, private=private)
+        self._records = list(start.records)
+        if private:
+            self._hide_files()
+        (self._resumable / _CHECKPOINTS).mkdir(exist_ok=True)
+        self._journal = Journal(self._resumable / JOURNAL, self._records)
 
-    def add_round(self, record: Record) -> None:
-        """Add a round to the journal and to ``metrics.csv``."""
+    def make_private(self) -> None:
+        """Move into ``secret/`` what ε does not cover, when a run first adds noise."""
+        stored = read_manifest(self.path / MANIFEST)
+        dataclasses.replace(stored, private=True).write()
+        self._hide_files()
+        self._journal = Journal(self._resumable / JOURNAL, self._records)
+
+    def _hide_files(self) -> None:
+        """Each file moves on its own, and is found in either place after a kill."""
+        self._resumable = make_secret_folder(self.path)
+        (self._resumable / _CHECKPOINTS).mkdir(0o700, exist_ok=True)
+        (self.path / _OLD_NOTICE).unlink(missing_ok=True)
+        # TensorBoard's events have the time of each round.
+        events = [path for path in self._listed_files() if path.match(EVENTS)]
+        moved = [*self._checkpoint_paths(), *events]
+        moved += [self.path / name for name in (JOURNAL, VALUES)]
+        # A sweep's error may quote values, unless it only points into secret/.
+        is_swept = located(self.path, VALUES).exists()
+        if is_swept and not (self._resumable / ERROR).exists():
+            moved.append(self.path / ERROR)
+        for path in moved:
+            if not path.is_relative_to(self._resumable):
+                hide(self.path, path.relative_to(self.path).as_posix())
+        for emptied in self.path / _CHECKPOINTS, (self.path / EVENTS).parent:
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
+
+    def add_round(self, record: Record, row: Row) -> None:
+        """Add a round to the journal, and its published row to ``metrics.csv``."""
         self._journal.add(record)
-        self._history.append(record.metrics)
-        if set(record.metrics) <= set(self._columns):
-            line = metrics_csv(self._columns, [record.metrics], header=False)
-            append(self.path / METRICS, line)
+        self._records.append(record)
+        if set(row) <= set(self._columns):
+            self._rows.append(row)
+            append(self.path / METRICS, metrics_csv(self._columns, [row], header=False))
         else:
-            self._rewrite_metrics()
+            self.write_history([*self._rows, row])
 
-    def save_checkpoint(self, arrays: Arrays) -> None:
+    def write_history(self, rows: Sequence[Row]) -> None:
+        """Write ``metrics.csv`` anew."""
+        self._rows, self._columns = list(rows), columns_of(rows)
+        write_bytes(self.path / METRICS, metrics_csv(self._columns, rows, header=True))
+
+    def save_checkpoint(
+        self, arrays: Arrays, noise_buffers: Sequence[str] = ()
+    ) -> None:
         """Save the state after the rounds so far, and keep only the newest two."""
-        name = f"round-{self._journal.rounds:06}.npz"
-        write_checkpoint(self._checkpoints / name, arrays, self._journal)
+        name = f"{_CHECKPOINTS}/round-{self._journal.rounds:06}.npz"
+        write_checkpoint(self._resumable / name, arrays, noise_buffers, self._journal)
         for path in self._checkpoint_paths()[:-_KEPT_CHECKPOINTS]:
             path.unlink()
 
-    def has_ledger(self) -> bool:
-        """Tell whether the run has counted what it spends."""
-        return (self.path / _LEDGER).exists()
-
-    def counts_only(self, costs: str) -> bool:
-        """Tell whether the ledger names these costs, and no others."""
-        if not self.has_ledger():
-            return False
-        rounds = read_json(self.path / _LEDGER, _LEDGER_VERSION).get("rounds")
-        return isinstance(rounds, dict) and list(rounds) == [costs]
-
-    def read_ledger(self, usual: str, aborted: int) -> dict[str, int]:
-        """Return how many rounds of each cost may have been released, lost ones too.
-
-        Version 1 holds one count, of rounds of the ``usual`` cost. It left out the
-        ``aborted`` rounds, although some party may have been able to finish them.
-        """
-        path = self.path / _LEDGER
-        ledger = read_json(path, _LEDGER_VERSION) if path.exists() else {}
-        first = ledger.get("version") == 1
-        rounds = (
-            {usual: ledger.get("released_rounds")} if first else ledger.get("rounds")
-        )
-        if not isinstance(rounds, dict) or not all(
-            isinstance(count, int) and count >= 0 for count in rounds.values()
-        ):
-            raise InputError(f"{path} is missing or damaged, so ε cannot be known.")
-        return {cost: count + aborted * first for cost, count in rounds.items()}
-
-    def write_ledger(self, rounds: Mapping[str, int]) -> None:
-        """Record the rounds of each cost; call it before a release, not after."""
-        write_json(self.path / _LEDGER, _LEDGER_VERSION, rounds=rounds)
-
-    def mark_secret(self) -> None:
-        """Leave a warning beside checkpoints whose state would undo the noise."""
-        if not (self._checkpoints / _SECRET).exists():
-            write_bytes(self._checkpoints / _SECRET, _SECRET_TEXT)
+    def discard_noise(self) -> None:
+        """Take the noise buffers out of a run that cannot go on."""
+        saved = self.latest_checkpoint()
+        if saved is None or not saved.noise_buffers:
+            return
+        *earlier, newest = self._checkpoint_paths()
+        for path in earlier:
+            path.unlink()
+        arrays = dict(saved.arrays)
+        for name in saved.noise_buffers:
+            arrays[name] = blanked(arrays[name])
+        journal = Journal(located(self.path, JOURNAL), saved.records)
+        write_checkpoint(newest, arrays, saved.noise_buffers, journal)
 
     def save_model(self, model: tf.keras.Model) -> None:
         """Save a Keras model."""
@@ -227,17 +242,12 @@ class RunFolder:
         if self.path / MODEL in self._listed_files():
             (self.path / MODEL).unlink()
 
-    def _rewrite_metrics(self) -> None:
-        self._columns = columns_of(self._history)
-        content = metrics_csv(self._columns, self._history, header=True)
-        write_bytes(self.path / METRICS, content)
-
     def _check_wanted(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise InputError("Ask for resume or for overwrite, not both.")
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
-        if not (self.path / _MANIFEST).exists():
+        if not (self.path / MANIFEST).exists():
             if resume:
                 self.manifest()
             for path in self._run_files():
@@ -249,6 +259,15 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with `resume=True`, "
                 "replace it with `overwrite=True`, or choose another folder."
             )
+        elif resume and self._lacks_secret_folder():
+            raise InputError(
+                f"{self.path} is a private run without its folder {SECRET}/, which "
+                "resuming needs."
+            )
+
+    def _lacks_secret_folder(self) -> bool:
+        is_private = read_manifest(self.path / MANIFEST).private
+        return is_private and not (self.path / SECRET / MANIFEST).exists()
 
     def _lock(self) -> contextlib.AbstractContextManager[object]:
         try:
@@ -263,28 +282,32 @@ class RunFolder:
     def _checkpoint_paths(self) -> list[Path]:
         by_round = {
             int(match[1]): path
-            for path in self._checkpoints.glob("round-*.npz")
+            for folder in (self.path, self.path / SECRET)
+            for path in (folder / _CHECKPOINTS).glob("round-*.npz")
             if (match := re.fullmatch(r"round-(\d+)\.npz", path.name))
         }
         return [by_round[number] for number in sorted(by_round)]
 
     def _listed_files(self) -> list[Path]:
         """Return those that are there, of the files that only some runs write."""
-        path = self.path / _MANIFEST
+        path = self.path / MANIFEST
         listed = read_manifest(path).files if path.exists() else []
         # Whatever else a foreign run.json may list is not looked at.
+        places = [(self.path, pattern) for pattern in (MODEL, PREPROCESSING, EVENTS)]
+        places.append((self.path / SECRET, EVENTS))
         return [
             found
-            for pattern in (MODEL, PREPROCESSING, EVENTS)
-            for found in self.path.glob(pattern)
-            if pattern in listed or found.relative_to(self.path).as_posix() in listed
+            for folder, pattern in places
+            for found in folder.glob(pattern)
+            if pattern in listed or found.relative_to(folder).as_posix() in listed
         ]
 
     def _run_files(self) -> list[Path]:
         """List them so that deleting only the first few leaves a resumable run."""
         first = [self.path / name for name in (FINISHED, METRICS)]
-        records = [self.path / name for name in (JOURNAL, _LEDGER, _MANIFEST)]
-        last = [self._checkpoints / _SECRET, *records]
+        records = [_OLD_NOTICE, JOURNAL, f"{SECRET}/{JOURNAL}", LEDGER]
+        records.append(MANIFEST)
+        last = [self.path / name for name in records]
         return [p for p in (*first, *self._checkpoint_paths(), *last) if p.exists()]
 
 

@@ -1,7 +1,7 @@
 """``rounds.jsonl``: a line for each round, with its metrics and its clients.
 
 Lines are only ever added. A checkpoint vouches for the first so many, by their hash, so
-it need not repeat them.
+it need not repeat them. A private run keeps this file in ``secret/``.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tff_secagg.errors import InputError
-from tff_secagg.support.atomic import write_bytes
+from tff_secagg.experiments.store.secret import write_file
 
 JOURNAL = "rounds.jsonl"
 
@@ -28,7 +28,7 @@ class Record:
     """What is kept of one round.
 
     Attributes:
-        metrics: Its row of the history.
+        metrics: Its row of the history, with the columns that a private run hides.
         clients: The ids of those who were drawn, by outcome. It is empty if the cohort
             is secret, or the round was stored by version 1 of the format.
         attackers: The ids of those who cheated.
@@ -44,7 +44,7 @@ class Journal:
 
     def __init__(self, path: Path, done: Sequence[Record]) -> None:
         content = b"".join(map(_line, done))
-        write_bytes(path, content)
+        write_file(path, content)
         self._path, self._hash = path, hashlib.sha256(content)
         self.rounds = len(done)
 

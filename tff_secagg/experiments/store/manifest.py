@@ -1,4 +1,7 @@
-"""``run.json``: what a run was begun with, in every version of the format."""
+"""``run.json``: what a run was begun with.
+
+A private run keeps the entries that its ε does not cover in ``secret/run.json``.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +13,20 @@ import platform
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tff_secagg.errors import InputError
-from tff_secagg.support.atomic import write_bytes
+from tff_secagg.experiments.store.secret import SECRET, make_secret_folder, write_file
+from tff_secagg.experiments.store.upgrades import KEPT_NOTES, JsonObject, upgraded
 
-JsonObject = dict[str, Any]
-
-VERSION = 3
+VERSION = 4
+MANIFEST = "run.json"
 MODEL, PREPROCESSING = "model.keras", "preprocessing.json"
 EVENTS = "tensorboard/events.out.tfevents.*"
-INDEPENDENT_STREAMS = "run/independent_streams"
-_AGGREGATORS = "run/aggregators"
-# The runner's settings that older folders lack, with what such a run really had. One
-# that was None needs no entry. The flags of `train` state theirs in their own table.
-_BEFORE = {INDEPENDENT_STREAMS: False}
+# The data's digest and paths, and the simulation's settings, which may name clients.
+_SECRET_ENTRIES = {
+    "settings": {"data_sha256", "run/dropout", "run/network", "run/attack"},
+    "notes": {"data", "public", "model", "protected_rows"},
+}
 _LIBRARIES = (
     "tff-secagg",
     "tensorflow-federated",
@@ -48,6 +50,7 @@ class Manifest:
         libraries: Each set of library versions that worked on the run.
         files: The files that it wrote, beside those that every run has.
         in_the_clear: What its clients sent outside a secure sum.
+        private: Whether the run has an ε, and so a folder ``secret/``.
     """
 
     path: Path
@@ -56,17 +59,29 @@ class Manifest:
     libraries: list[dict[str, str]]
     files: list[str]
     in_the_clear: list[str]
+    private: bool = False
 
     def write(self) -> None:
         """Write the newest version."""
         content = {name: value for name, value in vars(self).items() if name != "path"}
+        if self.private:
+            hidden: JsonObject = {}
+            for part, names in _SECRET_ENTRIES.items():
+                entries = content[part].items()
+                hidden[part] = {k: v for k, v in entries if k in names}
+                content[part] = {k: v for k, v in entries if k not in names}
+            # The name of a file of events has the time at which the first round ended.
+            hidden["files"] = [name for name in self.files if Path(name).match(EVENTS)]
+            content["files"] = [f for f in self.files if f not in hidden["files"]]
+            secret = make_secret_folder(self.path.parent)
+            write_json(secret / MANIFEST, VERSION, **hidden)
         write_json(self.path, VERSION, **content)
 
     def check_settings(self, settings: Mapping[str, object], *, whole: bool) -> None:
         """Raise if the settings, whole or in part, differ from the stored ones."""
         absent = dict.fromkeys(self.settings if whole else ())
-        # Version 1 did not record the aggregators, so it takes those that it is given.
-        given = {_AGGREGATORS: settings.get(_AGGREGATORS)}
+        # A run that did not record its aggregators takes those that it is given.
+        given = {"run/aggregators": settings.get("run/aggregators")}
         self.check_unchanged(given | self.settings, absent | dict(settings))
 
     def check_unchanged(self, old: JsonObject, new: Mapping[str, object]) -> None:
@@ -85,45 +100,55 @@ class Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Read a manifest of any version so far."""
+    """Read a manifest of any version so far, with its secret part if that is there."""
+    content = upgraded(_read_parts(path))
+    secret = path.parent / SECRET / MANIFEST
+    if content.get("private") and secret.exists():
+        hidden = _read_parts(secret)
+        for part in _SECRET_ENTRIES:
+            content[part] |= hidden[part]
+        content["files"] += hidden.get("files", [])
+    return Manifest(
+        path,
+        content["settings"],
+        content["notes"],
+        content.get("libraries", []),
+        content.get("files", []),
+        content.get("in_the_clear", []),
+        bool(content.get("private")),
+    )
+
+
+def _read_parts(path: Path) -> JsonObject:
     content = read_json(path, VERSION)
     if not all(isinstance(content.get(key), dict) for key in ("settings", "notes")):
         raise InputError(f"{path} is damaged: it lacks the run's settings.")
-    settings = _BEFORE | content["settings"]
-    notes, files = content["notes"], content.get("files", [])
-    if content["version"] < 3:
-        files = _files_before_version_3(settings, notes)
-        if calls := settings.get(_AGGREGATORS):
-            settings[_AGGREGATORS] = list(map(as_called_today, calls))
-    libraries, plain = content.get("libraries", []), content.get("in_the_clear", [])
-    return Manifest(path, settings, notes, libraries, files, plain)
-
-
-def as_called_today(call: str) -> str:
-    """Translate an aggregator's call from version 2 of a run, or 1 of a sweep."""
-    return re.sub(r"\bsecure_mean\(", "robust_mean(", call)
-
-
-def _files_before_version_3(settings: JsonObject, notes: JsonObject) -> list[str]:
-    if "data_sha256" not in settings:  # It was begun in Python.
-        return [MODEL]
-    is_table = not (notes.get("data") or ".npz").lower().endswith(".npz")
-    return [MODEL, EVENTS, *[PREPROCESSING] * is_table]
+    return content
 
 
 def write_manifest(
-    path: Path, settings: Mapping[str, object], notes: Mapping[str, object]
+    path: Path,
+    settings: Mapping[str, object],
+    notes: Mapping[str, object],
+    *,
+    private: bool,
 ) -> None:
     """Write the newest version, and add today's libraries to those recorded."""
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     versions["python"] = platform.python_version()
-    stored = (
-        read_manifest(path) if path.exists() else Manifest(path, {}, {}, [], [], [])
-    )
-    used = stored.libraries
-    libraries = used if versions in used else [*used, versions]
+    stored = Manifest(path, {}, {}, [], [], [])
+    if path.exists():
+        stored = read_manifest(path)
+    kept = {name: stored.notes[name] for name in KEPT_NOTES if name in stored.notes}
+    libraries = stored.libraries
+    if versions not in libraries:
+        libraries = [*libraries, versions]
     dataclasses.replace(
-        stored, settings=dict(settings), notes=dict(notes), libraries=libraries
+        stored,
+        settings=dict(settings),
+        notes={**notes, **kept},
+        libraries=libraries,
+        private=private,
     ).write()
 
 
@@ -135,7 +160,7 @@ def describe(value: object) -> str:
 def write_json(path: Path, version: int, **content: object) -> None:
     """Write a JSON file that states its format's version."""
     text = json.dumps({"version": version, **content}, indent=2, default=_plain)
-    write_bytes(path, f"{text}\n".encode())
+    write_file(path, f"{text}\n".encode())
 
 
 def read_json(path: Path, newest: int) -> JsonObject:

@@ -12,15 +12,28 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.store.manifest import as_called_today, read_json, write_json
-from tff_secagg.support.atomic import write_bytes
+from tff_secagg.experiments.store.journal import JOURNAL, read_journal
+from tff_secagg.experiments.store.manifest import (
+    MANIFEST,
+    read_json,
+    read_manifest,
+    write_json,
+)
+from tff_secagg.experiments.store.secret import (
+    SECRET,
+    hide,
+    located,
+    make_secret_folder,
+    write_file,
+)
+from tff_secagg.experiments.store.upgrades import as_called_today
 
 Label: TypeAlias = str | int | float
 
 _INDEX = "sweep.json"
 FINISHED = "sweep-finished.json"
-_VALUES = "sweep-values.json"
-_ERROR = "error.txt"
+VALUES = "sweep-values.json"
+ERROR = "error.txt"
 _VERSION = 2
 _LONGEST_NAME = 60
 # What is left of a description that leaves the settings out.
@@ -65,10 +78,10 @@ class SweptRun:
 
     def check_values(self, values: dict[str, Value]) -> None:
         """Raise if the run has begun, and its labels then stood for other values."""
-        if not (self.path / "run.json").exists():
+        if not (self.path / MANIFEST).exists():
             return
-        if (self.path / _VALUES).exists():
-            stored = read_json(self.path / _VALUES, _VERSION).get("values", {})
+        if (recorded := located(self.path, VALUES)).exists():
+            stored = read_json(recorded, _VERSION).get("values", {})
         elif self.is_finished():
             stored = self._values_of_version_1(values)
         else:  # Version 1 recorded nothing until a run had finished.
@@ -103,16 +116,31 @@ class SweptRun:
     def mark_begun(self, values: dict[str, Value]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         stored = {name: (v.description, v.digest) for name, v in values.items()}
-        write_json(self.path / _VALUES, _VERSION, values=stored)
+        write_json(located(self.path, VALUES), _VERSION, values=stored)
 
     def mark_finished(self) -> None:
-        (self.path / _ERROR).unlink(missing_ok=True)
+        for folder in self.path, self.path / SECRET:
+            (folder / ERROR).unlink(missing_ok=True)
         write_json(self.path / FINISHED, _VERSION)
 
     def mark_failed(self, error: str) -> None:
+        """Store an error. It may quote a client's values, so it may be secret."""
+        content = f"{error}\n".encode(errors="replace")
         with contextlib.suppress(OSError):  # The failure may be a full disk.
             self.path.mkdir(parents=True, exist_ok=True)
-            write_bytes(self.path / _ERROR, f"{error}\n".encode(errors="replace"))
+            if self._may_be_private():
+                write_file(make_secret_folder(self.path) / ERROR, content)
+                hide(self.path, VALUES)
+                content = f"The run failed. See {SECRET}/{ERROR}.\n".encode()
+            write_file(self.path / ERROR, content)
+
+    def _may_be_private(self) -> bool:
+        """A run shows that it has no noise only by finishing a round without any."""
+        try:
+            stored = read_manifest(self.path / MANIFEST)
+            return stored.private or not read_journal(self.path / JOURNAL)
+        except (InputError, OSError):
+            return True
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={label}" for name, label in self.columns.items())

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from tff_secagg.network.clock.conditions import Network
+from tff_secagg.network.clock.links import Network
 from tff_secagg.protocols.wire import RETRIEVE, Message
 
 # Indices into a client's progress: when its last download arrived, when it last had

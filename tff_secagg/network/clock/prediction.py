@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_secagg.errors import UnsupportedError
-from tff_secagg.network.clock.conditions import Links, Network
+from tff_secagg.network.clock.links import Links, Network
 from tff_secagg.protocols import Protocol, Segment
 from tff_secagg.protocols.wire import UPLOAD
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from tff_secagg.network.by_client import Ids
-from tff_secagg.network.clock.conditions import Network
+from tff_secagg.network.clock.links import Network
 from tff_secagg.network.clock.phase import UP, PhaseClock
 from tff_secagg.network.clock.timeline import Phase, Timeline
 from tff_secagg.protocols import Round

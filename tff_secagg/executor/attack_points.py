@@ -22,7 +22,7 @@ from tff_secagg.plan.operations import Tamper
 _OPEN_TO_ATTACK = {Tag.UPDATE, Tag.SCALE, Tag.NORM, Tag.WEIGHT, Tag.VOTE}
 
 
-def openings(call: Call) -> dict[str, Tag]:
+def tagged_nodes(call: Call) -> dict[str, Tag]:
     """Return the tagged nodes that a call runs, in the order of their making."""
     graph = call.operation
     if not isinstance(graph, LocalGraph):
@@ -33,14 +33,14 @@ def openings(call: Call) -> dict[str, Tag]:
     return {name: tag for name, tag in tags if tag in _OPEN_TO_ATTACK}
 
 
-def opened(calls: Sequence[Call]) -> list[Call]:
+def with_attack_points(calls: Sequence[Call]) -> list[Call]:
     """Return an attacker's version of a client's calls."""
     ids = itertools.count(-1, -1)  # A plan's own slots count upwards.
     return [part for call in calls for part in _split(call, ids)]
 
 
 def _split(call: Call, ids: Iterator[int]) -> list[Call]:
-    tags, graph = openings(call), call.operation
+    tags, graph = tagged_nodes(call), call.operation
     if not tags:
         return [call]
     assert isinstance(graph, LocalGraph)

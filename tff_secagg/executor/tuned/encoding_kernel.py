@@ -13,7 +13,7 @@ from tff_secagg.crypto.compiled import Array
 from tff_secagg.crypto.kernels import kernel
 
 if TYPE_CHECKING:
-    from tff_secagg.executor.tuned.tails import Link
+    from tff_secagg.executor.tuned.fused_encoding import Link
 
 _MULTIPLY, _ADD, _CLIP, _ROUND, _TRUNCATE, _BITS, _ADD_WHOLE, _CLIP_WHOLE = range(8)
 _TILE = 1024

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_secagg.accounting.costs import Correlated, Costs, spell
+from tff_secagg.accounting.costs import Correlated, Costs, to_text
 from tff_secagg.aggregators.privacy.correlated import CORRELATION
 from tff_secagg.bridge.constants import with_changed_constants
 from tff_secagg.bridge.mark_types import Noised
@@ -81,7 +81,7 @@ def _differ_only_in_fit(new: Correlated, old: Correlated) -> bool:
 
 
 def _mark(cost: Correlated) -> bytes:
-    return Noised(spell([cost])).encode()
+    return Noised(to_text([cost])).encode()
 
 
 def _numbers(cost: Correlated) -> object:

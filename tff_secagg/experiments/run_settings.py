@@ -7,6 +7,7 @@ import dataclasses
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.cohorts import Population
 from tff_secagg.experiments.streams import Streams
+from tff_secagg.network.dropout import DropoutById
 from tff_secagg.runtime.settings import Settings
 from tff_secagg.support import limits
 
@@ -19,9 +20,16 @@ _BY_CLIENT = {
 
 
 def fitted_settings(
-    given: Settings, streams: Streams, population: Population | None
+    given: Settings,
+    streams: Streams,
+    population: Population | None,
+    *,
+    draws_by_id: bool,
 ) -> Settings:
-    """Make draws follow the run's seed, and sequences follow the clients."""
+    """Make draws follow the run's seed, and sequences follow the clients.
+
+    With ``draws_by_id``, whether a client drops out does not depend on the others.
+    """
     if given.attack is not None and population is not None:
         if population.size > limits.CLIENTS:
             raise InputError(
@@ -40,6 +48,8 @@ def fitted_settings(
         }
         seed = streams.varied(setting.seed)
         fitted[name] = dataclasses.replace(setting, seed=seed, **by_id)
+    if draws_by_id and "dropout" in fitted:
+        fitted["dropout"] = DropoutById(**vars(fitted["dropout"]))
     return dataclasses.replace(given, **fitted)
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from tff_secagg.runtime import crowds
+from tff_secagg.runtime import vectorised_clients
 from tff_secagg.runtime.compiled import compiled
 
 federated, local = tff.federated_computation, tff.tensorflow.computation
@@ -21,8 +21,8 @@ CLIENTS = 70
 
 @pytest.fixture(autouse=True)
 def small_crowds(monkeypatch):
-    monkeypatch.setattr(crowds, "FEWEST_CLIENTS", 10)
-    monkeypatch.setattr(crowds, "_MOST_AT_ONCE", 16)
+    monkeypatch.setattr(vectorised_clients, "FEWEST_CLIENTS", 10)
+    monkeypatch.setattr(vectorised_clients, "_MOST_AT_ONCE", 16)
 
 
 def is_stacked(computation):
@@ -32,13 +32,13 @@ def is_stacked(computation):
 @contextlib.contextmanager
 def counting_stacks():
     """Yields, for each group of clients that was tried, whether it ran at once."""
-    outcomes, take_turns = [], crowds.take_turns
+    outcomes, take_turns = [], vectorised_clients.take_turns
 
     def recorded(*arguments):
         outcomes.append(take_turns(*arguments))
         return outcomes[-1]
 
-    with mock.patch.object(crowds, "take_turns", recorded):
+    with mock.patch.object(vectorised_clients, "take_turns", recorded):
         yield outcomes
 
 
@@ -169,7 +169,7 @@ import numpy as np, tensorflow as tf
 two = [tf.config.LogicalDeviceConfiguration()] * 2
 tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], two)
 import tff_secagg as sa
-from tests.runtime.test_crowds import summing
+from tests.runtime.test_vectorised_clients import summing
 from tff_secagg.executor.tuned.stacked import StackedGraphs
 call = StackedGraphs.__call__
 def shown(graphs, own, shared):

@@ -71,7 +71,9 @@ class Tail:
         source = as_array(tensor)
         result = np.empty(source.size, np.int64)
         if kernels_for(result):
-            kernel = importlib.import_module("tff_secagg.executor.tuned.tail_kernel")
+            kernel = importlib.import_module(
+                "tff_secagg.executor.tuned.encoding_kernel"
+            )
             numbers = [[as_array(one).item() for one in own] for own in operands]
             if kernel.run(self.links, numbers, source.reshape(-1), result):
                 return result.reshape(source.shape)
@@ -81,7 +83,9 @@ class Tail:
 
 
 @building.alone()
-def with_tails(calls: Sequence[Call], only_summed: Collection[Slot]) -> list[Call]:
+def with_fused_encoding(
+    calls: Sequence[Call], only_summed: Collection[Slot]
+) -> list[Call]:
     """Return the same work, with a `Tail` last for each large slot that has one."""
     ids = itertools.count(-1, -1)  # A plan's own slots count upwards.
     graphs, tails = [], list[Call]()

@@ -15,7 +15,7 @@ from tff_secagg.executor.tuned.stacked import StackedGraphs
 from tff_secagg.network import Batch
 from tff_secagg.plan.operations import ClientArgument
 from tff_secagg.runtime.secure_terms import coarsened
-from tff_secagg.runtime.turn import Commons
+from tff_secagg.runtime.turn import SharedStageData
 
 # A smaller cohort would take many rounds to repay the seconds that stacking takes.
 FEWEST_CLIENTS = 500
@@ -28,7 +28,10 @@ def group_size(graphs: StackedGraphs) -> int:
 
 
 def take_turns(
-    graphs: StackedGraphs, commons: Commons, clients: Sequence[int], batch: Batch
+    graphs: StackedGraphs,
+    stage_data: SharedStageData,
+    clients: Sequence[int],
+    batch: Batch,
 ) -> bool:
     """Run a group of clients.
 
@@ -36,18 +39,18 @@ def take_turns(
         False if a graph failed. Nothing was sent then, and the clients must take their
         turns one by one, so that the error names one.
     """
-    stage, inputs = commons.stage, commons.inputs
+    stage, inputs = stage_data.stage, stage_data.inputs
     present = [client for client in clients if batch.present(client)]
     if not present:
         return True
     shared = [inputs.server[slot.id] for slot in graphs.shared]
     try:
         with tf.device("CPU:0"):
-            stacks = graphs(_loaded(graphs, commons, present), shared)
+            stacks = graphs(_loaded(graphs, stage_data, present), shared)
     except tf.errors.OpError:
         return False
     if stage.broadcast:
-        batch.broadcast_many(present, commons.encoded)
+        batch.broadcast_many(present, stage_data.encoded)
     summed = [
         coarsened(as_array(stack), segment, shift) if shift else as_array(stack)
         for stack, segment, shift in zip(
@@ -59,20 +62,20 @@ def take_turns(
 
 
 def _loaded(
-    graphs: StackedGraphs, commons: Commons, clients: Sequence[int]
+    graphs: StackedGraphs, stage_data: SharedStageData, clients: Sequence[int]
 ) -> list[tf.Tensor]:
     """Return each slot of ``graphs.own`` with a row for each client."""
     stacks: list[tf.Tensor] = []
-    for call in commons.stage.client_calls:
+    for call in stage_data.stage.client_calls:
         if isinstance(call.operation, ClientArgument):
             index, specs = call.operation.index, [slot.tensor for slot in call.writes]
-            values = commons.inputs.arguments[index]
+            values = stage_data.inputs.arguments[index]
             arrays: list[Array] = [
                 np.empty((len(clients), *spec.smallest_shape), spec.dtype)
                 for spec in specs
             ]
             for row, client in enumerate(clients):
-                with commons.reading(client, index):
+                with stage_data.reading(client, index):
                     leaves = values.arrays(client)
                     for array, at in zip(arrays, call.outputs, strict=True):
                         array[row] = leaves[at]

@@ -7,18 +7,20 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg.crypto import compiled as kernels
-from tff_secagg.executor.tuned import tail_kernel, tails
+from tff_secagg.executor.tuned import encoding_kernel, fused_encoding
 
-SIZE = tails.FEWEST_VALUES + 3
+SIZE = fused_encoding.FEWEST_VALUES + 3
 VECTOR = tff.TensorType(np.float32, [SIZE])
 
 
 @pytest.fixture
 def outcomes(monkeypatch):
     """Whether the kernel took each tensor that it was offered."""
-    seen, run = [], tail_kernel.run
+    seen, run = [], encoding_kernel.run
     monkeypatch.setattr(kernels, "_VALUES_BEFORE_LOADING", 0)
-    monkeypatch.setattr(tail_kernel, "run", lambda *a: seen.append(run(*a)) or seen[-1])
+    monkeypatch.setattr(
+        encoding_kernel, "run", lambda *a: seen.append(run(*a)) or seen[-1]
+    )
     return seen
 
 

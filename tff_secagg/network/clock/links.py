@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import math
 import typing
 from collections.abc import Sequence
@@ -228,19 +227,14 @@ class Network:
                 columns.append(by_client.look_up(name, value, positions, ids))
                 continue
             if chances is None:
-                chances = self._chances(by_client.ids_of(positions, ids))
+                chances = by_client.uniform_by_id(
+                    self.seed, by_client.ids_of(positions, ids)
+                )
             columns.append(np.asarray(value.ppf(chances[:, index]), np.float64))
             check(f"Each draw of {name}", float(columns[-1].min(initial=1)))
         share = self.server_capacity / max(len(positions), 1)
         uplink, downlink, latency, compute = columns
         return Links(uplink.clip(max=share), downlink.clip(max=share), latency, compute)
-
-    def _chances(self, ids: Ids) -> Floats:
-        """Returns four uniform numbers, strictly between 0 and 1, for each id."""
-        digests = [hashlib.sha256(f"{self.seed}/{i}".encode()).digest() for i in ids]
-        words = np.frombuffer(b"".join(digests), "<u8").reshape(-1, 4)
-        steps: Floats = (words >> np.uint64(12)).astype(np.float64)
-        return (steps + 0.5) / 2**52
 
     def _work_seconds(self, client: Work, server: Work) -> tuple[float, float]:
         """Returns what a client's cryptography takes, and a server's."""

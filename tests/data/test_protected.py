@@ -1,0 +1,109 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import tff_secagg as sa
+from tff_secagg.data import row_draws
+from tff_secagg.data.protected import Declaration, Reading, load_protected_arrays
+from tff_secagg.data.protected_tables import load_protected_table
+
+PUBLIC = "age,job,label\n20,cook,1\n40,nurse,2\n,cook,1\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(protected, public=PUBLIC, share=None, **reading):
+        paths = tmp_path / "protected.csv", tmp_path / "public.csv"
+        for path, content in zip(paths, (protected, public), strict=True):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        declaration = Declaration(None if share else paths[1], share, 0)
+        return load_protected_table(paths[0], declaration, Reading(**reading))
+
+    return load
+
+
+def test_protected_rows_are_read_as_the_public_ones_say(load):
+    found = load("Label;Job;Age\n2.0;spy;\n1;cook;7,5\n3;cook;1\n;cook;2\n")
+    assert found.protected.columns == ("age", "age is missing", "job=cook", "job=nurse")
+    assert found.protected.x.tolist() == [[30, 1, 0, 0], [7.5, 0, 1, 0]]
+    assert (found.protected.y.tolist(), found.left_out) == ([1, 0], 2)
+    assert found.protected.classes == ("1", "2")
+
+
+def test_a_client_without_a_usable_row_is_still_a_client(load):
+    found = load("age,job,label,site\n1,cook,1,b\n2,cook,9,a\n", client="site")
+    assert (found.client_ids, list(found.protected.clients)) == (["a", "b"], ["b"])
+
+
+def test_a_target_needs_no_public_twin(load):
+    found = load("age,job,label\n1,cook,9.5\n2,cook,\n", task="regression")
+    assert (found.protected.y.tolist(), found.left_out) == ([9.5], 1)
+
+
+@pytest.mark.parametrize(
+    ("protected", "message"),
+    [
+        ("age,job,label\nold,cook,1\n1,cook,1\n", "'old' is not a finite number"),
+        ("age,job,pay,label\n1,cook,5,1\n", "has no column 'pay'"),
+        ("age,label\n1,1\n", "has no column 'job'"),
+        ("age,job,label\n1,cook,7\n", "No protected row has a label"),
+        ('age,job,label\n1.200,cook,1\n"1.234,5",cook,1\n"2.234,5",a,1\n', "decimal"),
+        (
+            "age,job,label\n1,café,1\n".encode() + "2,café,1\n".encode("cp1252"),
+            "encoding",
+        ),
+    ],
+)
+def test_refusals(load, protected, message):
+    with pytest.raises(sa.InputError, match=message):
+        load(protected)
+
+
+def test_a_share_does_not_depend_on_how_the_file_was_saved(load):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.random(200).round(2), "b": rng.integers(0, 9, 200)})
+    table["label"] = rng.choice(["x", "y"], 200)
+    first = load(table.to_csv(index=False), share=0.25)
+    saved = table[["label", "b", "a"]].to_csv(index=False, sep=";", decimal=",")
+    second = load(saved, share=0.25)
+    assert 30 < len(first.public) < 70
+    np.testing.assert_array_equal(first.public.x, second.public.x[:, ::-1])
+
+
+def test_arrays_take_their_classes_from_their_test_part(tmp_path):
+    x = np.arange(4.0)
+    parts = {"x_test": x[:2], "y_test": ["dog", "cat"]}
+    np.savez(
+        tmp_path / "a.npz", x_train=x, y_train=["ant", "dog", "cat", "dog"], **parts
+    )
+    found = load_protected_arrays(
+        tmp_path / "a.npz", Declaration(None, None, 0), Reading()
+    )
+    assert found.protected.classes == found.public.classes == ("cat", "dog")
+    assert (found.protected.y.tolist(), found.left_out) == ([1, 0, 1], 1)
+
+    np.savez(tmp_path / "b.npz", x=x, y=[0, 1, 0, 1])
+    with pytest.raises(sa.InputError, match="needs public ones"):
+        load_protected_arrays(tmp_path / "b.npz", Declaration(None, None, 0), Reading())
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize("partition", ["iid", "dirichlet", "shards"])
+def test_taking_any_row_out_changes_one_client(partition, task):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, 3, (300, 2)).astype("f"), rng.integers(0, 10, 300)
+    public = sa.data.Examples(x[:100], y[:100], task=task)
+
+    def clients(rows):
+        examples = sa.data.Examples(x[rows], y[rows], public.classes, task=task)
+        owners = row_draws.deal(examples, public, 10, partition, 0.1, seed=0)
+        table = np.c_[examples.x, examples.y]
+        return [sorted(table[owners == client].tolist()) for client in range(10)]
+
+    everyone = clients(np.arange(300))
+    assert sum(map(len, everyone)) == 300
+    for row in range(0, 300, 17):
+        fewer = clients(np.delete(np.arange(300), row))
+        assert sum(a != b for a, b in zip(everyone, fewer, strict=True)) == 1
+    labels = np.mean([len({row[-1] for row in client}) for client in everyone])
+    assert (labels > 7) == (partition == "iid")

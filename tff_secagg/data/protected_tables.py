@@ -1,0 +1,165 @@
+"""The tables' part of `protected.py`, which explains the rule."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tff_secagg.data import row_draws, table_numbers
+from tff_secagg.data.checks import Array, plain_name
+from tff_secagg.data.examples import Examples
+from tff_secagg.data.labels import category_name, class_positions, client_names
+from tff_secagg.data.protected import (
+    NO_PUBLIC_ROWS,
+    Declaration,
+    ProtectedData,
+    Reading,
+)
+from tff_secagg.data.table import Table
+from tff_secagg.data.table_columns import Columns
+from tff_secagg.data.table_files import open_table
+from tff_secagg.data.tables import client_column, label_column, table_examples
+from tff_secagg.errors import InputError
+
+
+def load_protected_table(
+    path: Path, declaration: Declaration, reading: Reading
+) -> ProtectedData:
+    """Load a CSV or TSV file."""
+    if declaration.file is None and declaration.share is None:
+        raise InputError(NO_PUBLIC_ROWS)
+    layout = reading.header, reading.separator, reading.encoding
+    table = open_table(path, *layout)
+    if reading.encoding is None:
+        _refuse_mixed_encodings(table)
+    label, client = (
+        label_column(table, reading.label),
+        client_column(table, reading.client),
+    )
+    unused = {table.find(name, "`ignore=`") for name in reading.ignore}
+    clients = None
+    if client is not None:
+        unused.add(client)
+        place = functools.partial(table.place, client)
+        clients = client_names(np.array(table.cells(client), object), place)
+    features = [name for name in table.columns if name not in {label, *unused}]
+
+    if declaration.file is not None:
+        public_table = open_table(declaration.file, *layout)
+        for name in features:
+            if plain_name(name) not in map(plain_name, public_table.columns):
+                raise InputError(
+                    f"{declaration.file} has no column {name!r}, so nothing public "
+                    "says how to read it. Add it there, or leave it out with `ignore=`."
+                )
+    else:
+        is_public = declaration.public_rows(clients, _keys(table, features, label))
+        # What was parsed of whole columns must not decide how the public part is read.
+        public_table = dataclasses.replace(table, plain={}).take(is_public)
+        table = table.take(~is_public)
+        if clients is not None:
+            clients = clients[~is_public]
+    public = _public_examples(public_table, label, unused, reading)
+
+    preprocessing = public.preprocessing
+    assert preprocessing is not None
+    numeric = list(preprocessing._numeric)
+    if not public.classes:
+        numeric.append(label)
+    mark = reading.decimal or _decimal_mark(table, public_table, numeric)
+    x = preprocessing._apply(table, mark)
+    if public.classes:
+        y = class_positions(np.array(table.cells(label), object), public.classes)
+        usable = y >= 0
+    else:
+        y = Columns(table).numbers([label], mark)[label]
+        usable = ~np.isnan(y)
+    return ProtectedData.of(x, y, clients, public, usable)
+
+
+def _public_examples(
+    table: Table, label: str, unused: set[str], reading: Reading
+) -> Examples:
+    """Read the public rows as `load` would. They may lack the unused columns."""
+    examples = table_examples(
+        table,
+        label=label,
+        client=None,
+        ignore=[name for name in unused if name in table.columns],
+        keep=reading.keep,
+        categorical=reading.categorical,
+        decimal=reading.decimal,
+        task=reading.task,
+    )
+    # The usual summary has row numbers, which would count the protected rows between.
+    return dataclasses.replace(examples, clients=None)._with(examples.preprocessing, "")
+
+
+def _keys(table: Table, features: Sequence[str], label: str) -> row_draws.Keys:
+    """Spell each row in one way, however its file was saved."""
+    spelled = functools.cache(_plainly)
+    columns = [map(spelled, table.cells(name)) for name in sorted(features)]
+    rows = ("\0".join(cells).encode() for cells in zip(*columns, strict=True))
+    return row_draws.numbered(rows, map(spelled, table.cells(label)))
+
+
+def _plainly(cell: str) -> str:
+    name = category_name(cell)
+    try:
+        return repr(float(name.replace(",", ".")))
+    except ValueError:
+        return name
+
+
+def _decimal_mark(table: Table, public: Table, names: Sequence[str]) -> str:
+    """Return the protected rows' mark, unless some of them decide how others read."""
+
+    def mark_of(one: Table) -> str:
+        columns = [one.find(name, "its own name") for name in names]
+        return Columns(one).decimal_mark(columns)
+
+    found = mark_of(table)
+    expected = table_numbers.usual_mark(table)
+    if table.separator == public.separator:
+        expected = mark_of(public)
+    if found == expected:
+        return found
+    for name in names:
+        column = table.find(name, "its own name")
+        cells = table.cells(column)
+        one, other = (table_numbers.parse_numbers(cells, m) for m in (found, expected))
+        differs: Array = np.isfinite(one) & np.isfinite(other) & (one != other)
+        if differs.any():
+            row = int(differs.argmax())
+            raise InputError(
+                f"{table.place(column, row)}: {cells[row].strip()!r} could have a "
+                "decimal mark or a thousands separator, and the public rows do not "
+                'say which. Give `decimal="."` or `decimal=","`.'
+            )
+    return found
+
+
+def _refuse_mixed_encodings(table: Table) -> None:
+    """One row that is not UTF-8 must not change how all the others are read."""
+    for name, column in table.columns.items():
+        if not isinstance(column, str) or column.isascii():
+            continue
+        for row, cell in enumerate(table.cells(name)):
+            if not cell.isascii() and _is_misread_utf_8(cell):
+                raise InputError(
+                    f"{table.place(name, row)}: this cell seems to be UTF-8, and "
+                    "others are not. Save the file in one encoding, or name it with "
+                    "`encoding=`."
+                )
+
+
+def _is_misread_utf_8(cell: str) -> bool:
+    try:
+        cell.encode("cp1252").decode()
+    except UnicodeError:
+        return False
+    return True

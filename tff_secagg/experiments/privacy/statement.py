@@ -1,0 +1,164 @@
+"""The privacy statement: what a run's ε means."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import textwrap
+
+from tff_secagg.accounting.costs import Correlated, Costs, Event, Skellam
+from tff_secagg.accounting.ledger import Ledger
+
+_LABEL_WIDTH = 19
+_ADJACENCY = (
+    "a client's data against none: it sends zeros in every round. Between two versions "
+    "of its data, the sensitivity is twice as large"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class PrivacyStatement:
+    """What the ε of a run promises. It prints as a few lines.
+
+    It is the ``privacy`` of a private run's result, and is stored in ``privacy.json``.
+
+    Attributes:
+        epsilon: For all that the run returned, or stored outside ``secret/``.
+        delta: Its δ.
+        unit: Whose data is protected.
+        adjacency: Which two inputs an observer cannot tell apart.
+        adversary: Who that observer may be.
+        sampling: Whether ε claims amplification.
+        accountant: How ε was computed.
+        public: What is not protected.
+        uncovered: The releases without noise that were allowed. Any makes ε infinite.
+        covered_epsilon: ε if nobody saw those, or anything that they reach.
+
+    Example:
+        >>> import numpy as np, tff_secagg as sa
+        >>> process = sa.private_mean(5.0, 4, clip=1.0).create(np.float32)
+        >>> result = sa.run_experiment(process, [0.5] * 4, 3, progress=False)
+        >>> round(result.privacy.epsilon, 2), result.privacy.unit
+        (1.33, 'one client, with all its data')
+    """
+
+    epsilon: float
+    delta: float
+    unit: str
+    adjacency: str
+    adversary: str
+    sampling: str
+    accountant: str
+    public: str
+    uncovered: tuple[str, ...]
+    covered_epsilon: float
+
+    def __str__(self) -> str:
+        lines = {
+            "Privacy": f"ε = {self.epsilon:.4g} at δ = {self.delta:g}, for all that is "
+            "returned, or stored outside secret/",
+            "Protected": self.unit,
+            "Adjacency": self.adjacency,
+            "Adversary": self.adversary,
+            "Sampling": self.sampling,
+            "Accountant": self.accountant,
+            "Public": self.public,
+        }
+        if self.uncovered:
+            lines["Not covered"] = "; ".join(self.uncovered)
+            lines["Covered part"] = f"ε = {self.covered_epsilon:.4g}"
+        return "\n".join(_wrapped(label, text) for label, text in lines.items())
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What a statement says beside the ledger.
+
+    Attributes:
+        unit: What a client stands for.
+        public: What the user declared public.
+        sampling_rate: Each client's chance to be in a round, claimed or not.
+        evaluates: Whether the run has an ``evaluate``.
+        attacked: Whether some clients attack.
+        hides_uploads: Whether the protocol keeps single uploads from the server.
+    """
+
+    unit: str
+    public: str | None
+    sampling_rate: float | None
+    evaluates: bool
+    attacked: bool
+    hides_uploads: bool
+
+
+def statement_of(ledger: Ledger, scope: Scope, planned: Costs) -> PrivacyStatement:
+    """Describe a ledger. ``planned`` is the noise of rounds that have yet to run."""
+    kinds = {type(cost) for cost in (*planned, *ledger.costs)}
+    unit = scope.unit
+    if scope.attacked:
+        unit += ", unless it is an attacker"
+    public = ["the settings", "the number of clients"]
+    if scope.public:
+        public.insert(0, scope.public)
+    elif scope.evaluates:
+        public.insert(0, "whatever evaluate reads outside a federated computation")
+    return PrivacyStatement(
+        epsilon=ledger.epsilon,
+        delta=float(ledger.delta),
+        unit=unit,
+        adjacency=_ADJACENCY,
+        adversary=_adversary(kinds, scope),
+        sampling=_sampling(ledger, kinds, scope),
+        accountant=_accountant(ledger, kinds),
+        public="; ".join(public),
+        uncovered=ledger.uncovered,
+        covered_epsilon=ledger.covered_epsilon,
+    )
+
+
+def as_json(statement: PrivacyStatement) -> dict[str, object]:
+    """Return its fields. JSON has no infinity, so that becomes text."""
+    fields = dataclasses.asdict(statement)
+    return fields | {name: "inf" for name in fields if fields[name] == math.inf}
+
+
+def _adversary(kinds: set[type], scope: Scope) -> str:
+    if not scope.hides_uploads:
+        return "anyone but the server, which sees each client's update"
+    if kinds == {Skellam}:
+        return "the server too, as far as the protocol hides single uploads"
+    return "anyone but the server, which sees the exact sums"
+
+
+def _sampling(ledger: Ledger, kinds: set[type], scope: Scope) -> str:
+    if ledger.is_amplified:
+        return (
+            f"amplified: each client joins each round with chance "
+            f"{scope.sampling_rate:g}, and the cohorts and their sizes are secret"
+        )
+    if Correlated in kinds:
+        return "none: clients take turns, so that their rounds lie apart"
+    if scope.sampling_rate in (None, 1):
+        return "none claimed: a client may be in every round"
+    if Skellam in kinds:
+        return "none claimed, since the server knows each cohort"
+    return "none claimed, since a next written in Python can see its cohort's size"
+
+
+def _accountant(ledger: Ledger, kinds: set[type]) -> str:
+    if kinds & {Skellam, Event}:
+        return "Rényi bounds"
+    if ledger.is_amplified:
+        return "the lesser of privacy-loss distributions and Rényi bounds"
+    if Correlated in kinds:
+        return "exact, with the whole run as one Gaussian mechanism"
+    return "exact composition of Gaussian mechanisms"
+
+
+def _wrapped(label: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        width=88,
+        initial_indent=f"{label}:".ljust(_LABEL_WIDTH),
+        subsequent_indent=" " * _LABEL_WIDTH,
+    )

@@ -1,0 +1,184 @@
+"""Everything that the calls of one round share: its number, clients and conditions.
+
+A TFF computation is called like a function, so nothing can be passed to the simulation
+along with it. `run_experiment` therefore opens a `RoundContext` around a process's
+``next`` and around ``evaluate``, and `Simulation.invoke` looks up the one that is open.
+Outside any, a simulation uses a context of its own.
+
+Each thread has its own open contexts, so experiments in several threads do not disturb
+each other. A context's observers see every call made inside it, also those in another
+simulation and those in threads that the experiment starts. Privacy accounting depends
+on that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import tensorflow_federated as tff
+
+from tff_secagg.executor.runner import number_for
+from tff_secagg.executor.tensors import Array
+from tff_secagg.network import Report
+from tff_secagg.network.attack import Attack
+from tff_secagg.plan.audit import Audit
+from tff_secagg.runtime.settings import Settings
+
+_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Who the clients of a round are.
+
+    Attributes:
+        ids: The id of the client at each position of the cohort.
+        population: The ids of all the clients that there are.
+        draws_by_id: Seeded random ops go by a client's id and not by its position.
+            Amplification by sampling needs that: a client that joins shifts the others'
+            positions, and must not change what they send.
+    """
+
+    ids: Sequence[Hashable]
+    population: Sequence[Hashable]
+    draws_by_id: bool = False
+
+    @classmethod
+    def by_position(cls, clients: int) -> Roster:
+        return cls(range(clients), range(clients))
+
+    def attackers(self, attack: Attack) -> frozenset[int]:
+        """Return the attackers' positions in the cohort."""
+        hostile = attack._attackers(self.population)
+        return frozenset(at for at, id_ in enumerate(self.ids) if id_ in hostile)
+
+    def draw_keys(self) -> Sequence[int]:
+        """Return, for each position, the number that seeds that client's draws."""
+        if self.draws_by_id:
+            return [number_for(str(id_)) for id_ in self.ids]
+        return range(len(self.ids))
+
+
+@dataclass
+class ObservedCall:
+    """What an observer is shown of one call.
+
+    Attributes:
+        audit: What the call releases, and the noise that it adds.
+        settings: Those under which it runs.
+        buffers_taken: The arguments from which its secret state is computed.
+        buffers_returned: Its secret state. This is filled in when the call returns.
+    """
+
+    audit: Audit
+    settings: Settings
+    buffers_taken: list[Array]
+    buffers_returned: list[Array] = field(default_factory=list)
+
+
+class Observer(Protocol):
+    """Sees each call of a round, and may refuse it by raising an error."""
+
+    def adapt(self, computation: tff.Computation) -> tff.Computation:
+        """Return the computation to run in the place of the one that was called."""
+
+    def observe(self, call: ObservedCall) -> contextlib.AbstractContextManager[None]:
+        """Return a context manager, inside which the call runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class RoundContext:
+    """One round. ``dataclasses.replace`` gives a part of it, or the next round.
+
+    Attributes:
+        simulation: The one whose calls get these settings.
+        settings: The protocol, dropouts, network and attack.
+        number: Each computation's first call counts as its call of this number, from 0.
+        roster: The clients' ids. Without it, their positions serve.
+        observers: They see each call.
+        reports: One for each finished call that aggregated or selected.
+        calls: How often each computation has been called, by its fingerprint.
+        older_threads: Those that ran before the experiment, and so are not its own.
+    """
+
+    simulation: object
+    settings: Settings
+    number: int = 0
+    roster: Roster | None = None
+    observers: Sequence[Observer] = ()
+    reports: list[Report] = field(default_factory=list)
+    calls: Counter[str] = field(default_factory=Counter)
+    older_threads: Sequence[threading.Thread] = field(
+        default_factory=threading.enumerate
+    )
+
+    def next_call(self, computation: str) -> int:
+        """Count a call, and return the number that seeds its dropouts and draws."""
+        with _LOCK:
+            self.calls[computation] += 1
+            return self.number + self.calls[computation] - 1
+
+    def roster_of(self, clients: int) -> Roster:
+        """Return the roster. A call with another number of clients is not its own."""
+        if self.roster is not None and len(self.roster.ids) == clients:
+            return self.roster
+        return Roster.by_position(clients)
+
+
+# For each thread that is inside a round: its contexts, with the innermost first.
+_open: dict[threading.Thread, tuple[RoundContext, ...]] = {}
+# A thread that has run an experiment of its own is nobody's helper.
+_experimenters = weakref.WeakSet[threading.Thread]()
+
+
+@contextlib.contextmanager
+def in_round(context: RoundContext, *, alone: bool = False) -> Iterator[None]:
+    """Run this thread's calls in a context. ``alone`` hides them from outer ones."""
+    thread = threading.current_thread()
+    outer = _open.get(thread, ())
+    if alone:
+        _open[thread] = (context,)
+    else:
+        _open[thread] = (context, *outer)
+        _experimenters.add(thread)
+    try:
+        yield
+    finally:
+        if outer:
+            _open[thread] = outer
+        else:
+            del _open[thread]
+
+
+def open_contexts(simulation: object) -> tuple[RoundContext | None, list[Observer]]:
+    """Return the context for a call that is made now, if any, and all its observers."""
+    thread = threading.current_thread()
+    stacks = [_open[thread]] if thread in _open else _helped_by(thread, simulation)
+    contexts = [context for stack in stacks for context in stack]
+    observers = dict.fromkeys(o for context in contexts for o in context.observers)
+    own = [context for context in contexts if context.simulation is simulation]
+    # With several experiments open, nothing tells which one a helper thread serves.
+    if own and len(stacks) == 1:
+        return own[0], list(observers)
+    return None, list(observers)
+
+
+def _helped_by(
+    thread: threading.Thread, simulation: object
+) -> list[tuple[RoundContext, ...]]:
+    """Return the contexts of the experiments that this thread may be working for."""
+    if thread in _experimenters:
+        return []
+    found = []
+    for stack in list(_open.values()):
+        innermost = stack[0]
+        is_new = thread not in innermost.older_threads
+        if innermost.observers and (innermost.simulation is simulation or is_new):
+            found.append(stack)
+    return found
