@@ -66,6 +66,7 @@ nav:
       - reference/privacy.md
       - reference/processes.md
       - reference/experiments.md
+      - reference/run-folders.md
       - reference/data.md
       - reference/share-files.md
       - reference/errors.md

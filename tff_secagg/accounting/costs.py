@@ -1,4 +1,4 @@
-"""What one use of a mechanism spends, and how that is spelled in marks and ledgers."""
+"""What one use of a mechanism spends, and its form as text in marks and ledgers."""
 
 from __future__ import annotations
 
@@ -43,11 +43,11 @@ class Correlated:
 class Event:
     """Any other ``dp_accounting.DpEvent`` that has a Rényi bound, as JSON."""
 
-    spelled: str
+    as_json: str
 
     @property
     def event(self) -> dp_accounting.DpEvent:
-        return json.loads(self.spelled, object_hook=_event_from)
+        return json.loads(self.as_json, object_hook=_event_from)
 
 
 PrivacyCost: TypeAlias = Gaussian | Skellam | Correlated | Event
@@ -61,11 +61,11 @@ def to_text(costs: Iterable[PrivacyCost]) -> str:
     return json.dumps([[type(c).__name__, *dataclasses.astuple(c)] for c in costs])
 
 
-def from_text(spelled: str) -> Costs:
+def from_text(text: str) -> Costs:
     """Undo `to_text`."""
     return tuple(
         _KINDS[kind](*(tuple(f) if isinstance(f, list) else f for f in fields))
-        for kind, *fields in json.loads(spelled)
+        for kind, *fields in json.loads(text)
     )
 
 

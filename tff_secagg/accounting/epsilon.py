@@ -1,4 +1,13 @@
-"""From costs to ε: exact for Gaussians, and from dp-accounting for the rest."""
+"""From costs to ε: exact for Gaussians, and from dp-accounting for the rest.
+
+Gaussian mechanisms compose into one Gaussian mechanism, whose ε is known exactly. That
+is the answer without sampling. Skellam noise and a query's own events have only bounds
+on their Rényi divergences, so a run with any of those is bounded in that way.
+
+With Poisson sampling there are two more bounds: privacy-loss distributions (PLDs),
+which are nearly tight but lose precision over very many rounds, and sampled Rényi
+divergences. Every one of these is a true upper bound, so the least is reported.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +22,7 @@ from typing import NamedTuple
 
 import dp_accounting
 import numpy as np
+import scipy.optimize
 import scipy.special
 from dp_accounting.pld import privacy_loss_distribution as pld
 from numpy.typing import NDArray
@@ -163,20 +173,21 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
     if mu in (0, math.inf):
         return mu
 
-    def enough(epsilon: float) -> bool:
+    def excess(epsilon: float) -> float:
+        """Return the logarithm of this ε's δ, over the δ that is wanted."""
         first = scipy.special.log_ndtr(mu / 2 - epsilon / mu)
         second = epsilon + scipy.special.log_ndtr(-mu / 2 - epsilon / mu)
         # For a tiny μ the two nearly cancel, so their rounding counts against us.
         gap = min(second - first, 0) + 4e-15 * first
-        return bool(first + math.log(-math.expm1(gap - 1e-300)) <= math.log(delta))
+        return float(first + math.log(-math.expm1(gap - 1e-300)) - math.log(delta))
 
-    if enough(0):
+    if excess(0) <= 0:
         return 0.0
-    low, high = 0.0, mu * (mu / 2 - float(scipy.special.ndtri(delta)))
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (low, middle) if enough(middle) else (middle, high)
-    return high * (1 + 1e-9)  # The margin is for the rounding of Φ.
+    # Here the first term alone is δ, so this ε is enough.
+    root = highest = mu * (mu / 2 - float(scipy.special.ndtri(delta)))
+    if excess(highest) < 0:
+        root = scipy.optimize.brentq(excess, 0, highest, xtol=1e-300, maxiter=500)
+    return float(root) * (1 + 1e-9)  # The margin is for the rounding of Φ.
 
 
 def _event(spent: Mapping[Costs, int], lost: int = 0) -> dp_accounting.DpEvent:
@@ -297,4 +308,6 @@ def least_noise(spends: Callable[[float], float], budget: float) -> float:
 
 def _multiplier(index: int) -> float:
     """Return a point of the grid, which runs from 0.001 to 2¹⁷ in steps under 0.01%."""
-    return float(1000 ** (index / 2**17) if index < 0 else 2 ** (index / 2**13))
+    if index < 0:
+        return float(1000 ** (index / 2**17))
+    return float(2 ** (index / 2**13))

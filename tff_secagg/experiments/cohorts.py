@@ -1,4 +1,11 @@
-"""Chooses each round's clients."""
+"""Chooses each round's clients.
+
+There are three ways. A cohort of a fixed size is drawn from the seed and the round's
+number alone, so a resumed run draws what an unbroken one would. Under Poisson sampling
+each client joins by chance, and if ε rests on that chance, no seed fixes it. Under
+correlated noise, clients take turns in one shuffled order, so that each one's rounds
+lie apart.
+"""
 
 from __future__ import annotations
 
@@ -160,13 +167,13 @@ class Sampling:
     def positions(self, population: int, round_: int, steps: int) -> list[int]:
         """Return the cohort of a round, after ``steps`` rounds that did not abort."""
         if self.rate is not None:
-            seeded = np.random.default_rng(
-                self.streams.seed_for(Purpose.COHORT, round_)
-            )
-            random = noise.generator() if self.secret else seeded
-            return [
-                int(i) for i in np.flatnonzero(random.random(population) < self.rate)
-            ]
+            if self.secret:
+                random = noise.generator()
+            else:
+                seed = self.streams.seed_for(Purpose.COHORT, round_)
+                random = np.random.default_rng(seed)
+            joins = random.random(population) < self.rate
+            return [int(position) for position in np.flatnonzero(joins)]
         assert self.size is not None
         if self.separation is None:
             return sample_clients(population, self.size, self.streams, round_)
@@ -179,7 +186,8 @@ class Sampling:
 
 def in_turns(population: int, size: int, rounds: int) -> tuple[int, int]:
     """Return the least separation and the most participations when taking turns."""
-    return population // size, -(-rounds * size // population)
+    seats = rounds * size
+    return population // size, (seats + population - 1) // population
 
 
 def population_of(clients: Clients, size: int | None) -> Population | None:
@@ -221,9 +229,12 @@ def cohort_source(clients: Clients, sampling: Sampling) -> CohortSource:
 
     def cohort(round_: int, steps: int) -> tuple[object, Roster]:
         chosen = checked.positions(population.size, round_, steps)
-        lazy = Cohort(functools.partial(population.data, round_), chosen)
+        data: Sequence[object] = Cohort(
+            functools.partial(population.data, round_), chosen
+        )
+        if not population.lazy:
+            data = list(data)
         ids = [population.ids[at] for at in chosen]
-        roster = Roster(ids, population.ids, draws_by_id=sampling.secret)
-        return (lazy if population.lazy else list(lazy)), roster
+        return data, Roster(ids, population.ids, draws_by_id=sampling.secret)
 
     return cohort

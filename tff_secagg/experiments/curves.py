@@ -54,8 +54,13 @@ def groups_of(runs: Runs) -> Groups:
     for label, group in named.items():
         for run in group:
             for setting, history in _split(_table(run)):
-                whole = f"{label}, {setting}" if setting and not alone else setting
-                groups.setdefault(whole or label, []).append(history)
+                if not setting:
+                    whole = label
+                elif alone:
+                    whole = setting
+                else:
+                    whole = f"{label}, {setting}"
+                groups.setdefault(whole, []).append(history)
     return groups
 
 
@@ -100,8 +105,9 @@ def _numbers(history: pd.DataFrame, name: str) -> Floats:
 
 
 def _listed(runs: Run | Iterable[Run]) -> list[Run]:
-    several = isinstance(runs, Iterable) and not isinstance(runs, str | pd.DataFrame)
-    return list(runs) if several else [runs]  # type: ignore[arg-type]
+    if isinstance(runs, str | pd.DataFrame) or not isinstance(runs, Iterable):
+        return [runs]
+    return list(runs)
 
 
 def _labels(runs: list[Run]) -> list[str]:
@@ -127,22 +133,23 @@ def _split(table: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     """Return each run in a table, with the settings that tell its group from others."""
     before = list(table.columns[: list(table.columns).index("round")])
     if not table["round"].duplicated().any():
-        return [("", table.drop(columns=before) if "seed" in before else table)]
+        if "seed" in before:  # It is one run of a sweep.
+            table = table.drop(columns=before)
+        return [("", table)]
     if table.duplicated([*before, "round"]).any():
         raise InputError(
             "This table holds several runs, so the columns that tell them apart, such "
             "as seed, must come before round."
         )
     varying = [c for c in before if c != "seed" and table[c].nunique(dropna=False) > 1]
-    return [
-        (
-            ", ".join(_shown(name, run[name].iloc[0]) for name in varying),
-            run.drop(columns=before),
-        )
-        for _, run in table.groupby(before, sort=False, dropna=False, observed=True)
-    ]
+    runs = []
+    for _, run in table.groupby(before, sort=False, dropna=False, observed=True):
+        setting = ", ".join(_shown(name, run[name].iloc[0]) for name in varying)
+        runs.append((setting, run.drop(columns=before)))
+    return runs
 
 
 def _shown(name: str, label: object) -> str:
-    speaks_for_itself = isinstance(label, str) and label != "None"
-    return str(label) if speaks_for_itself else f"{name}={label}"
+    if isinstance(label, str) and label != "None":  # Such a label speaks for itself.
+        return label
+    return f"{name}={label}"

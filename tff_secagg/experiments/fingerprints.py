@@ -1,6 +1,14 @@
 """Tells whether a setting of a sweep has the value that it had in an earlier process.
 
-A ``repr`` will not do: that of an optimizer or a lambda is the same for any rate.
+A ``repr`` will not do: that of an optimizer or a lambda is the same for any rate. Nor
+will a pickle, which differs between processes. So a value is taken apart, down to
+numbers and text, and those are hashed: a function into its bytecode and what it refers
+to, an object into its settings, an array into its bytes.
+
+A library's code counts only by its name, so that upgrading it does not change the
+fingerprint. Where an object cannot be taken apart, the fingerprint is incomplete, and
+`sweep` asks its user for a label. Sweeps store these digests, so the order and the
+form of the parts must stay as they are.
 """
 
 from __future__ import annotations
@@ -97,9 +105,10 @@ class _Reader:
             )
         elif hasattr(kind, "__array__"):
             array = np.asarray(value)
-            is_data = array.ndim and array.dtype != object
-            yield from (array.shape, str(array.dtype) if is_data else "")
-            yield _hash(array.tobytes()) if is_data else array.tolist()
+            if array.ndim and array.dtype != object:
+                yield from (array.shape, str(array.dtype), _hash(array.tobytes()))
+            else:  # A scalar counts by its value, whatever its dtype.
+                yield from (array.shape, "", array.tolist())
         else:
             yield kind
             yield from self._settings(value)

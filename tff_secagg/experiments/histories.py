@@ -92,7 +92,9 @@ def load_history(
 def labels_of(folders: Sequence[Folder]) -> list[str]:
     """Return the folders' names, or their paths if two have the same name."""
     names = [Path(folder).resolve().name for folder in folders]
-    return names if len(set(names)) == len(names) else [os.fspath(f) for f in folders]
+    if len(set(names)) == len(names):
+        return names
+    return [os.fspath(folder) for folder in folders]
 
 
 def stacked(
@@ -102,7 +104,9 @@ def stacked(
     metrics = {column for table in tables for column in table}
 
     def column_for(name: str) -> str:
-        return column_for(f"{name}_setting") if name in metrics else name
+        while name in metrics:
+            name += "_setting"
+        return name
 
     rows = [
         {column_for(name): value for name, value in own.items()}

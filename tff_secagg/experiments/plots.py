@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -32,7 +33,7 @@ _USUAL_PANELS: _Panels = {
     },
     "Clients turned away": {"rejected": "rejected", "late": "late"},
     "Bytes per client": {"upload_bytes": "upload", "download_bytes": "download"},
-    "Privacy spent": {"epsilon": "ε"},
+    "Privacy spent": {"epsilon": "ε", "covered_epsilon": "noised part alone"},
 }
 _NO_METRICS = {"round", "aborted", "contributors", "attackers", *ACCUMULATED}.union(
     *_USUAL_PANELS.values()
@@ -100,15 +101,16 @@ def plot_runs(
         _write(axes.legend(handles, blanks, fontsize="small", frameon=False), groups)
         assert axes.figure is not None
         return axes.figure.figure  # That of a subfigure is the whole figure.
-    width = 2 if len(panels) == 4 else min(len(panels), 3)
-    height = -(-len(panels) // width)
+    width = min(len(panels), 3)
+    if len(panels) == 4:
+        width = 2
+    height = math.ceil(len(panels) / width)
     inches = max(4.2 * width, 6)
+    # Matplotlib makes room for a legend, but does not choose its number of columns.
     # About twelve characters fit in an inch, and a handle takes the room of eight.
     across = max(int(12 * inches / (max(map(len, groups)) + 8)), 1)
-    size = (
-        inches,
-        (3.1 if width > 1 else 3.6) * height + 0.25 * -(-len(groups) // across),
-    )
+    panel_inches = 3.1 if width > 1 else 3.6
+    size = inches, panel_inches * height + 0.25 * math.ceil(len(groups) / across)
     figure = _NotebookFigure(size, layout="constrained")
     for position, (title, columns) in enumerate(panels.items(), 1):
         panel = figure.add_subplot(height, width, position)
@@ -166,9 +168,11 @@ def _usual_panels(filled: list[str]) -> _Panels:
 
 def _asked_panels(y: str | Sequence[str], filled: list[str]) -> _Panels:
     names = list(y) if isinstance(y, list | tuple) else [y]
-    if filled and (unknown := [name for name in names if name not in filled]):
+    if not filled:
+        return {}
+    if unknown := [name for name in names if name not in filled]:
         raise InputError(f"No run has numbers in {unknown[0]!r}, only in {filled}.")
-    return {_AXIS_NAMES.get(n, n): {n: n} for n in filled and map(str, names)}
+    return {_AXIS_NAMES.get(name, name): {name: name} for name in map(str, names)}
 
 
 def _colours(count: int) -> list[str]:
@@ -212,7 +216,10 @@ def _draw_panel(
                 if len(histories) > 1:
                     band = curve.x, curve.low, curve.high
                     axes.fill_between(*band, color=colour, alpha=0.18, linewidth=0)
-    (axes.set_title if named else axes.set_ylabel)(_visible(title), parse_math=False)
+    if named:
+        axes.set_title(_visible(title), parse_math=False)
+    else:
+        axes.set_ylabel(_visible(title), parse_math=False)
     axes.set_xlabel(_visible((_AXIS_NAMES | ACCUMULATED).get(x, x)), parse_math=False)
     _scale(axes, x, next(iter(columns)))
     axes.spines[["top", "right"]].set_visible(False)

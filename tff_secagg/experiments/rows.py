@@ -28,7 +28,7 @@ _SHORT_NAMES = [
 ]
 _BOOKKEEPING = re.compile(r"^round_number$|secure_sum_measurements/")
 # Most runs never have these, so they get a column once they happen.
-_MISHAPS = re.compile(r"(^|/)withheld$|secure_sum_measurements/nonfinite_count$")
+_RARE_EVENTS = re.compile(r"(^|/)withheld$|secure_sum_measurements/nonfinite_count$")
 
 
 def metric_columns(
@@ -40,7 +40,7 @@ def metric_columns(
         values = np.asarray(leaf)
         if values.dtype.kind not in "biuf" or values.size > _LONGEST_VECTOR:
             continue
-        if _MISHAPS.search(path):
+        if _RARE_EVENTS.search(path):
             if not values.any():
                 continue
         elif _BOOKKEEPING.search(path):
@@ -49,11 +49,15 @@ def metric_columns(
         for pattern, replacement in _SHORT_NAMES:
             name = re.sub(pattern, replacement, name)
         name = prefix + name
-        ours = name in _OWN_COLUMNS or name in taken or name.endswith("_bytes")
-        if ours or name in row:
+        # A metric must not pass for one of the runner's own columns.
+        is_reserved = name in _OWN_COLUMNS or name in taken or name.endswith("_bytes")
+        if is_reserved or name in row:
             name = f"{prefix}metrics/{path}"
+        if values.ndim == 0:
+            row[name] = _number(values.ravel()[0])
+            continue
         for index, value in enumerate(values.ravel()):
-            row[f"{name}/{index}" if values.ndim else name] = _number(value)
+            row[f"{name}/{index}"] = _number(value)
     return row
 
 
@@ -61,7 +65,8 @@ def traffic_columns(reports: Sequence[Report]) -> Row:
     """Return the bytes of a round's calls: the busiest client's, and everyone's."""
 
     def most(by_client: list[tuple[int, ...]]) -> int:
-        return max(map(sum, itertools.zip_longest(*by_client, fillvalue=0)), default=0)
+        each_client = itertools.zip_longest(*by_client, fillvalue=0)
+        return max(map(sum, each_client), default=0)
 
     return {
         "upload_bytes": most([report.traffic.uploaded for report in reports]),
@@ -92,11 +97,19 @@ def record_of(
 ) -> Record:
     """Return a round's record. Clients without ids are known by their positions."""
     if ids is None:
-        ids = range(len(reports[-1].traffic.uploaded) if reports else 0)
+        ids = ()
+        if reports:
+            ids = range(len(reports[-1].traffic.uploaded))
     # A call with another number of clients is not this cohort's.
     own = [report for report in reports if len(report.traffic.uploaded) == len(ids)]
+    # The first call that a client missed gives the reason.
     absent = {at: why for report in reversed(own) for at, why in report.absent.items()}
-    usual = "aborted" if row["aborted"] else "counted" if own else "drawn"
+    if row["aborted"]:
+        usual = "aborted"
+    elif own:
+        usual = "counted"
+    else:
+        usual = "drawn"
     stored = [_stored(client) for client in ids]
     clients: dict[str, list[ClientId]] = {}
     for position, client in enumerate(stored):
@@ -117,4 +130,4 @@ def _number(value: np.float64 | np.int64) -> int | float:
     if value.dtype.kind != "f":
         return int(value)
     # By way of text, so that a float32's 0.1 does not become 0.10000000149.
-    return float(str(value)) if math.isfinite(value) else float(value)
+    return float(str(value))

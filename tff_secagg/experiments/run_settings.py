@@ -41,11 +41,12 @@ def fitted_settings(
     for name, arguments in _BY_CLIENT.items():
         if (setting := getattr(given, name)) is None:
             continue
-        by_id = {
-            argument: _by_id(f"The {name}'s {argument}", numbers, population)
-            for argument in arguments
-            if population and isinstance(numbers := getattr(setting, argument), tuple)
-        }
+        by_id = {}
+        for argument in arguments:
+            numbers = getattr(setting, argument)
+            if population is not None and isinstance(numbers, tuple):
+                label = f"The {name}'s {argument}"
+                by_id[argument] = _by_id(label, numbers, population)
         seed = streams.varied(setting.seed)
         fitted[name] = dataclasses.replace(setting, seed=seed, **by_id)
     if draws_by_id and "dropout" in fitted:

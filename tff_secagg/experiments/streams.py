@@ -40,10 +40,14 @@ class Streams:
         The run's seed goes above the other's 64 bits, so a run with seed 0 draws what
         the simulation would draw alone.
         """
-        return seed + (self.seed << 64) if self.independent else seed
+        if not self.independent:
+            return seed
+        return seed + (self.seed << 64)
 
     def seed_for(
         self, purpose: Purpose, round_: int = 0, client: int = 0
     ) -> tuple[int, ...]:
         """Return a seed for NumPy."""
-        return self.seed, round_, client, purpose.value if self.independent else 0
+        if not self.independent:
+            return self.seed, round_, client, 0
+        return self.seed, round_, client, purpose.value

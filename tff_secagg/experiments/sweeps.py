@@ -114,13 +114,14 @@ def sweep(
     write_sweep(folder, [job.place for job in jobs])
 
     failures: dict[Path, str] = {}
-    outcomes = (
-        ((job, _attempt(run, job)) for job in waiting)
-        if cluster is None
-        else _on_cluster(cluster, run, waiting)
-    )
+    outcomes: Iterator[tuple[_Job, str]]
+    if cluster is None:
+        outcomes = ((job, _attempt(run, job)) for job in waiting)
+    else:
+        outcomes = _on_cluster(cluster, run, waiting)
     with progress_bar(len(jobs) - len(waiting), len(jobs), "run", progress) as bar:
-        for (place, _, _), error in outcomes:
+        for job, error in outcomes:
+            place = job.place
             if error := error or _misplaced(place):
                 failures[place.path] = f"{place}: {error.splitlines()[-1]}"
                 place.mark_failed(error)
@@ -205,7 +206,8 @@ def _record(name: str, value: object, labelled: bool) -> Value:
 
 
 def _label(value: object) -> Label:
-    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        value = value.item()
     # None and NaN become text, since pandas leaves them out of groups.
     if isinstance(value, str | int | float) and not pd.isna(value):
         return value
@@ -219,11 +221,11 @@ def _attempt(run: Callable[..., object], job: _Job) -> str:
         with _ONE_AT_A_TIME:
             run(out=job.place.path, seed=job.place.seed, **job.setting)
     except Exception as error:  # Whatever it is, the other runs must not be lost.
-        return _spelled(error)
+        return _traceback_of(error)
     return ""
 
 
-def _spelled(error: BaseException) -> str:
+def _traceback_of(error: BaseException) -> str:
     """Return a traceback whose last line holds the whole message."""
     *frames, last = traceback.format_exception(error)
     return "".join(frames) + " ".join(last.split())
@@ -246,7 +248,7 @@ def _on_cluster(
             try:
                 error = future.result()
             except Exception as lost:  # Such as a run that kills every worker it gets.
-                error = _spelled(lost)
+                error = _traceback_of(lost)
             yield futures[future], error
 
 

@@ -17,7 +17,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,6 +73,7 @@ class RunFolder:
         self._records: list[Record] = []
         self._rows: list[Row] = []  # Those of metrics.csv.
         self._columns: list[str] = []
+        self._noted_leaks: set[str] = set()
 
     def check_usable(self, *, resume: bool, overwrite: bool) -> None:
         """Raise now, without writing anything, what ``locked`` would raise later."""
@@ -96,12 +97,14 @@ class RunFolder:
         if name not in stored.files:
             dataclasses.replace(stored, files=[*stored.files, name]).write()
 
-    def note_in_the_clear(self, leaks: Iterable[str]) -> None:
+    def note_in_the_clear(self, leaks: Sequence[str]) -> None:
         """Record what clients send outside a secure sum, before they do."""
+        if self._noted_leaks.issuperset(leaks):
+            return
         stored = read_manifest(self.path / MANIFEST)
         listed = list(dict.fromkeys([*stored.in_the_clear, *leaks]))
-        if listed != stored.in_the_clear:
-            dataclasses.replace(stored, in_the_clear=listed).write()
+        dataclasses.replace(stored, in_the_clear=listed).write()
+        self._noted_leaks.update(listed)
 
     @contextlib.contextmanager
     def locked(self, *, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -135,11 +138,9 @@ class RunFolder:
         try:
             return read_checkpoint(paths[-1], located(self.path, JOURNAL))
         except DamagedCheckpoint as error:
-            advice = (
-                f"Delete that file to resume from {paths[-2].name}."
-                if len(paths) > 1
-                else "There is no earlier one; start the run again."
-            )
+            advice = "There is no earlier one; start the run again."
+            if len(paths) > 1:
+                advice = f"Delete that file to resume from {paths[-2].name}."
             raise InputError(f"Cannot use the checkpoint. {error} {advice}") from None
 
     def clear(self) -> None:
@@ -250,8 +251,8 @@ class RunFolder:
         if not (self.path / MANIFEST).exists():
             if resume:
                 self.manifest()
-            for path in self._run_files():
-                raise _not_ours(path)
+            if in_the_way := self._run_files():
+                raise _not_ours(in_the_way[0])
             if overwrite:
                 self.check_free(MODEL)
         elif not (resume or overwrite):

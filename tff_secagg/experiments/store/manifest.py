@@ -88,7 +88,7 @@ class Manifest:
         """Raise if a value in ``new`` differs from that in ``old``."""
         changes = [
             f"{name} was {old.get(name)!r} and is now {value!r}"
-            for name, value in json.loads(json.dumps(new, default=_plain)).items()
+            for name, value in json.loads(json.dumps(new, default=_as_json)).items()
             # As text NaN equals itself, and as a number 1 equals 1.0.
             if json.dumps(old.get(name)) != json.dumps(value) and old.get(name) != value
         ]
@@ -159,7 +159,7 @@ def describe(value: object) -> str:
 
 def write_json(path: Path, version: int, **content: object) -> None:
     """Write a JSON file that states its format's version."""
-    text = json.dumps({"version": version, **content}, indent=2, default=_plain)
+    text = json.dumps({"version": version, **content}, indent=2, default=_as_json)
     write_file(path, f"{text}\n".encode())
 
 
@@ -177,7 +177,9 @@ def read_json(path: Path, newest: int) -> JsonObject:
     return dict(content)
 
 
-def _plain(value: object) -> object:
+def _as_json(value: object) -> object:
     if hasattr(value, "tolist"):
         return value.tolist()
-    return os.fspath(value) if isinstance(value, os.PathLike) else describe(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return describe(value)

@@ -54,12 +54,16 @@ def read_metrics(path: Path) -> pd.DataFrame:
     import pandas as pd
 
     text = decode_text(path.read_bytes(), path)
-    as_written = text.startswith("round,")
-    separator = "," if as_written else max(",;\t", key=text.partition("\n")[0].count)
+    separator, decimal = ",", "."
+    if not text.startswith("round,"):
+        header = text.partition("\n")[0]
+        separator = max(",;\t", key=header.count)
+    if separator == ";" and "." not in text:
+        decimal = ","
     try:
         history = pd.read_csv(
             io.StringIO(text),
-            decimal="," if separator == ";" and "." not in text else ".",
+            decimal=decimal,
             sep=separator,
             float_precision="round_trip",
         ).dropna(how="all")
@@ -103,4 +107,6 @@ def _name_of(header: str, headers: Iterable[object]) -> str:
         with contextlib.suppress(ValueError):
             return str(json.loads(header))
     usual = header.strip().lower()
-    return usual if usual in _USUAL_COLUMNS and usual not in headers else header
+    if usual in _USUAL_COLUMNS and usual not in headers:
+        return usual
+    return header
