@@ -169,6 +169,31 @@ def test_calls_elsewhere_are_charged(process, noisy_score, where):
     assert spent == pytest.approx(sa.total_epsilon([TRAINING, SCORING], 1, DELTA))
 
 
+def test_a_pool_that_is_older_than_the_run_is_watched(
+    process, noisy_score, exact_score
+):
+    def in_pool(score):
+        def work():
+            with sa.simulate():
+                return score()
+
+        return lambda _=None: pool.submit(work).result()
+
+    right = pytest.approx(sa.total_epsilon([TRAINING, SCORING], 1, DELTA))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run, process, 1).result()
+        assert run(process, 1, evaluate=in_pool(noisy_score)).epsilon == right
+        with pytest.raises(sa.LeakError):
+            run(process, 1, evaluate=in_pool(exact_score))
+
+        exact = sa.secure_mean(weighted=False).create(F)
+        assert run(exact, 1, evaluate=in_pool(noisy_score)).epsilon is None
+        late = in_python(process)
+        late.initialize = lambda: (in_pool(noisy_score)(), process.initialize())[1]
+        with pytest.raises(sa.LeakError, match="in another thread"):
+            run(late, 1)
+
+
 def test_no_call_takes_epsilon_past_the_budget(process, noisy_score, capsys):
     result = run(in_python(process, noisy_score), privacy=TRAINING, max_epsilon=2)
     assert (len(result.history), result.epsilon) == (0, TRAINING.epsilon(1, DELTA))
@@ -186,6 +211,7 @@ def test_a_python_next_gains_nothing_from_sampling(process, tmp_path):
         result = run(in_python(process), 3, [0.5] * 60, **options)
         assert result.epsilon == TRAINING.epsilon(3, DELTA)
     assert "written in Python" in result.privacy.sampling
+    assert result.privacy.public.startswith("whatever next reads")
 
 
 # Amplification.

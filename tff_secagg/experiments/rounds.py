@@ -56,6 +56,9 @@ class LeakRecorder:
             self.on_leaks(leaks)
         yield
 
+    def observe_stray(self, call: ObservedCall) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
 
 @dataclasses.dataclass(frozen=True)
 class Rounds:

@@ -213,7 +213,7 @@ def run_experiment(
         unit=population.unit if population else ONE_CLIENT,
         public=public,
         sampling_rate=sampling_rate,
-        evaluates=evaluate is not None,
+        in_python=_parts_in_python(cost, evaluate),
         attacked=conditions.attack is not None,
         hides_uploads=not isinstance(conditions.protocol, Plaintext),
     )
@@ -320,6 +320,11 @@ def _result(
     if statement is None:
         return ExperimentResult(history, state, model, None, records)
     return ExperimentResult(history, state, model, statement.epsilon, (), statement)
+
+
+def _parts_in_python(cost: RoundCost, evaluate: Evaluate | None) -> tuple[str, ...]:
+    parts = {"next": cost.audit is None, "evaluate": evaluate is not None}
+    return tuple(name for name, is_python in parts.items() if is_python)
 
 
 def _empty_ledger(

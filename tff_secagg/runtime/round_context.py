@@ -7,8 +7,8 @@ Outside any, a simulation uses a context of its own.
 
 Each thread has its own open contexts, so experiments in several threads do not disturb
 each other. A context's observers see every call made inside it, also those in another
-simulation and those in threads that the experiment starts. Privacy accounting depends
-on that.
+simulation. Privacy accounting depends on that. An experiment may hand work to any other
+thread, so they also see the calls of every thread that has no context of its own.
 """
 
 from __future__ import annotations
@@ -91,6 +91,26 @@ class Observer(Protocol):
     def observe(self, call: ObservedCall) -> contextlib.AbstractContextManager[None]:
         """Return a context manager, inside which the call runs."""
 
+    def observe_stray(
+        self, call: ObservedCall
+    ) -> contextlib.AbstractContextManager[None]:
+        """Likewise for a call from a thread that is probably not the experiment's."""
+
+
+@dataclass(frozen=True)
+class _ForStrays:
+    """Shows an observer calls that may have nothing to do with its experiment."""
+
+    observer: Observer
+
+    def adapt(self, computation: tff.Computation) -> tff.Computation:
+        return self.observer.adapt(computation)
+
+    def observe(self, call: ObservedCall) -> contextlib.AbstractContextManager[None]:
+        return self.observer.observe_stray(call)
+
+    observe_stray = observe
+
 
 @dataclass(frozen=True, eq=False)
 class RoundContext:
@@ -133,7 +153,7 @@ class RoundContext:
 
 # For each thread that is inside a round: its contexts, with the innermost first.
 _open: dict[threading.Thread, tuple[RoundContext, ...]] = {}
-# A thread that has run an experiment of its own is nobody's helper.
+# A thread that has run an experiment of its own is probably nobody's helper.
 _experimenters = weakref.WeakSet[threading.Thread]()
 
 
@@ -159,26 +179,32 @@ def in_round(context: RoundContext, *, alone: bool = False) -> Iterator[None]:
 def open_contexts(simulation: object) -> tuple[RoundContext | None, list[Observer]]:
     """Return the context for a call that is made now, if any, and all its observers."""
     thread = threading.current_thread()
-    stacks = [_open[thread]] if thread in _open else _helped_by(thread, simulation)
-    contexts = [context for stack in stacks for context in stack]
-    observers = dict.fromkeys(o for context in contexts for o in context.observers)
+    served: list[tuple[RoundContext, ...]] = []
+    others: list[Observer] = []
+    if thread in _open:
+        served.append(_open[thread])
+    else:
+        for stack in list(_open.values()):
+            if _seems_to_serve(thread, simulation, stack[0]):
+                served.append(stack)
+            else:
+                others += map(_ForStrays, _observers_of(stack))
+    contexts = [context for stack in served for context in stack]
+    observers = [*_observers_of(contexts), *others]
     own = [context for context in contexts if context.simulation is simulation]
     # With several experiments open, nothing tells which one a helper thread serves.
-    if own and len(stacks) == 1:
-        return own[0], list(observers)
-    return None, list(observers)
+    if own and len(served) == 1:
+        return own[0], observers
+    return None, observers
 
 
-def _helped_by(
-    thread: threading.Thread, simulation: object
-) -> list[tuple[RoundContext, ...]]:
-    """Return the contexts of the experiments that this thread may be working for."""
-    if thread in _experimenters:
-        return []
-    found = []
-    for stack in list(_open.values()):
-        innermost = stack[0]
-        is_new = thread not in innermost.older_threads
-        if innermost.observers and (innermost.simulation is simulation or is_new):
-            found.append(stack)
-    return found
+def _seems_to_serve(
+    thread: threading.Thread, simulation: object, context: RoundContext
+) -> bool:
+    if thread in _experimenters or not context.observers:
+        return False
+    return context.simulation is simulation or thread not in context.older_threads
+
+
+def _observers_of(contexts: Sequence[RoundContext]) -> list[Observer]:
+    return list(dict.fromkeys(o for context in contexts for o in context.observers))

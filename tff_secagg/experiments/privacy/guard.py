@@ -25,6 +25,8 @@ from tff_secagg.plan.audit import Audit
 from tff_secagg.protocols import Plaintext
 from tff_secagg.runtime.round_context import ObservedCall
 
+_IN_ANOTHER_THREAD = "sums in another thread, before the run added noise"
+
 
 class BudgetSpent(SecAggError):
     """A call did not run, since it would have taken ε past ``max_epsilon``."""
@@ -150,6 +152,20 @@ class PrivacyGuard:
         if correlated:
             self.buffers.note_returned(call)
 
+    def observe_stray(
+        self, call: ObservedCall
+    ) -> contextlib.AbstractContextManager[None]:
+        """A private run takes such a call for its own, since it may be.
+
+        Any other run lets it pass, and only remembers it in case noise comes later.
+        """
+        if self.is_private:
+            return self.observe(call)
+        if call.audit.released or call.audit.leaks:
+            with self._lock:
+                self.settled = self.settled.with_uncovered([_IN_ANOTHER_THREAD])
+        return contextlib.nullcontext()
+
     def _charge(self, call: ObservedCall) -> None:
         costs, settled = call.audit._costs, self.settled
         if not self._on_public_data:
@@ -178,7 +194,7 @@ class PrivacyGuard:
             "So it has no finite ε. Aggregate them with private_mean, private_metrics "
             "or no_metrics. If they are evaluate's, on clients that need no "
             "protection, say which with public=. To run it with an infinite ε, give "
-            "allow_uncovered=True."
+            "allow_uncovered=True. Calls in other threads count as the run's own."
         )
 
     def _check_correlated(self, found: Collection[Correlated]) -> None:

@@ -78,7 +78,8 @@ class Scope:
         unit: What a client stands for.
         public: What the user declared public.
         sampling_rate: Each client's chance to be in a round, claimed or not.
-        evaluates: Whether the run has an ``evaluate``.
+        in_python: The parts of the run that may read data unseen: its ``evaluate``, and
+            a ``next`` that is written in Python.
         attacked: Whether some clients attack.
         hides_uploads: Whether the protocol keeps single uploads from the server.
     """
@@ -86,7 +87,7 @@ class Scope:
     unit: str
     public: str | None
     sampling_rate: float | None
-    evaluates: bool
+    in_python: tuple[str, ...]
     attacked: bool
     hides_uploads: bool
 
@@ -98,10 +99,14 @@ def statement_of(ledger: Ledger, scope: Scope, planned: Costs) -> PrivacyStateme
     if scope.attacked:
         unit += ", unless it is an attacker"
     public = ["the settings", "the number of clients"]
+    unseen = list(scope.in_python)
+    if scope.public and "evaluate" in unseen:  # The user has said what that reads.
+        unseen.remove("evaluate")
+    if unseen:
+        readers = " or ".join(unseen)
+        public.insert(0, f"whatever {readers} reads outside a federated computation")
     if scope.public:
         public.insert(0, scope.public)
-    elif scope.evaluates:
-        public.insert(0, "whatever evaluate reads outside a federated computation")
     return PrivacyStatement(
         epsilon=ledger.epsilon,
         delta=float(ledger.delta),

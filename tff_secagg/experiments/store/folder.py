@@ -43,6 +43,7 @@ from tff_secagg.experiments.store.manifest import (
     read_manifest,
     write_manifest,
 )
+from tff_secagg.experiments.store.models import remove_dates
 from tff_secagg.experiments.store.secret import (
     SECRET,
     hide,
@@ -237,6 +238,8 @@ class RunFolder:
         self.claim(MODEL)
         with atomic_path(self.path / MODEL) as partial:
             model.save(str(partial))
+            if self._resumable != self.path:  # It is a private run.
+                remove_dates(partial)
 
     def discard_model(self) -> None:
         """Remove a final model that further rounds would make stale."""

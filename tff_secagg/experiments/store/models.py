@@ -90,6 +90,21 @@ def load_model(
     return model
 
 
+def remove_dates(path: Path) -> None:
+    """Take the time of saving out of a model's file.
+
+    From such times one could tell how long a run took, and so how much data it had.
+    """
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    metadata = json.loads(members["metadata.json"])
+    metadata.pop("date_saved", None)
+    members["metadata.json"] = json.dumps(metadata).encode()
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)  # Dated 1980.
+
+
 def _described_in(
     archive: zipfile.ZipFile, custom_objects: Mapping[str, object] | None
 ) -> tf_keras.Model:
