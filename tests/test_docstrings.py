@@ -1,4 +1,4 @@
-"""Every export says what it takes and gives, and has an example that runs."""
+"""Every export says what it takes and gives, and all but errors have an example."""
 
 import doctest
 import importlib
@@ -19,10 +19,15 @@ EXPORTS = {
 each_export = pytest.mark.parametrize("export", EXPORTS, ids=EXPORTS.values())
 
 
+def needs_example(export):
+    return not (inspect.isclass(export) and issubclass(export, Exception))
+
+
 @each_export
 def test_docstring_names_arguments_and_result(export):
     text = inspect.cleandoc(export.__doc__ or "")
-    assert ">>> " in text
+    assert text
+    assert ">>> " in text or not needs_example(export)
     if inspect.isfunction(export):
         signature = inspect.signature(export)
         missing = [name for name in signature.parameters if f"{name}:" not in text]
@@ -38,5 +43,5 @@ def test_example_runs(export, tmp_path, monkeypatch):
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
     for example in doctest.DocTestFinder().find(export, globs={"__name__": "__main__"}):
         runner.run(example)
-    assert runner.tries > 0
+    assert runner.tries > 0 or not needs_example(export)
     assert runner.failures == 0

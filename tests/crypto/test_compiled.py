@@ -172,15 +172,24 @@ def run_python(code, **variables):
     subprocess.run(command, env=environment, check=True, timeout=120)
 
 
-def test_numba_is_loaded_only_for_much_work_on_long_vectors():
+def test_numba_is_loaded_only_for_long_vectors():
     run_python("""
 import sys, numpy as np, tff_secagg as sa
-sa.secure_sum(np.ones((3, 100_000), int), max_input=2**40)
+sa.secure_sum(np.ones((3, 16_000), int), max_input=2**40)
+sa.secure_sum(np.ones((3, 16_000), int), max_input=2**30)
 sa.secure_sum(np.ones((100, 1000), int), max_input=2**40)
 assert "numba" not in sys.modules
-sa.secure_sum([np.ones(10**6, int)] * 8, max_input=2**40)
+sa.secure_sum([np.ones(2**14, int)] * 3, max_input=2**40)
 assert "numba" in sys.modules
 """)
+
+
+def test_the_choice_of_kernels_does_not_depend_on_earlier_work():
+    short, long = np.zeros(5000, "u4"), np.zeros(2**14, "u4")
+    assert compiled.kernels_for(short) is None
+    assert all(compiled.kernels_for(long) for _ in range(300))
+    assert compiled.kernels_for(short) is None
+    assert compiled.kernels_for(short, part_of=len(long))
 
 
 def test_kernels_work_with_nowhere_to_cache_them():

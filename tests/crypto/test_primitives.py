@@ -5,7 +5,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from tff_secagg.crypto import keys
-from tff_secagg.crypto.prg import Prg, new_seed
+from tff_secagg.crypto.prg import Keystream, Prg, new_seed
 
 unhex = bytes.fromhex
 
@@ -22,7 +22,8 @@ def test_prg_matches_nist_sp_800_38a_f_5_5():
         "6bc1bee22e409f96e93d7e117393172aae2d8a571e03ac9c9eb76fac45af8e51"
         "30c81c46a35ce411e5fbc1191a0a52eff69f2445df4f9b17ad2b417be66c3710"
     )
-    prg = Prg(key, counter=unhex("f0f1f2f3f4f5f6f7f8f9fafbfcfdfeff"))
+    counter = modes.CTR(unhex("f0f1f2f3f4f5f6f7f8f9fafbfcfdfeff"))
+    prg = Keystream(algorithms.AES256(key), counter)
     keystream = np.concatenate([stream(prg, 5), stream(prg, 59)])
     assert (keystream ^ np.frombuffer(plaintext, np.uint8)).tobytes() == unhex(
         "601ec313775789a5b7a7f504bbf3d228f443e3ca4d62b59aca84e990cacaf5c5"

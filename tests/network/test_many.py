@@ -8,8 +8,9 @@ import pytest
 
 import tff_secagg as sa
 from tff_secagg.network import Batch, Network, RoundSettings, Session
-from tff_secagg.protocols import Round, Segment, additive, bulk
+from tff_secagg.protocols import Round, Segment, bulk
 from tff_secagg.protocols.binding import Broadcast
+from tff_secagg.protocols.multi_server import additive
 
 CLIENTS = range(3, 83, 2)
 SEGMENTS = [
@@ -34,20 +35,22 @@ def inputs(segments=SEGMENTS, clients=CLIENTS):
 
 
 def one_by_one(batch, values):
-    arrived = [batch.broadcast(c, Broadcast(b"model")) is not None for c in CLIENTS]
-    rows = enumerate(CLIENTS)
-    return arrived, [batch.upload(c, [v[row] for v in values]) for row, c in rows]
+    for client in CLIENTS:
+        batch.broadcast(client, Broadcast(b"model"))
+    present, rows = list(map(batch.present, CLIENTS)), enumerate(CLIENTS)
+    return present, [batch.upload(c, [v[row] for v in values]) for row, c in rows]
 
 
 def at_once(batch, values):
-    arrived = batch.broadcast_many(CLIENTS, Broadcast(b"model"))
-    return arrived, batch.upload_many(CLIENTS, values)
+    batch.broadcast_many(CLIENTS, Broadcast(b"model"))
+    present = list(map(batch.present, CLIENTS))
+    return present, batch.upload_many(CLIENTS, values)
 
 
 def outcome(send, protocol, segments=SEGMENTS, **options):
     session = Session(RoundSettings(protocol, 1, **options), segments, CLIENTS)
     batch, values = session.batch(CLIENTS), inputs(segments)
-    arrived, counts = send(batch, values)
+    present, counts = send(batch, values)
     session.merge(batch.finish())
     totals, report = session.release(), session.report()
     for segment, total, value in zip(segments, totals, values, strict=True):
@@ -55,7 +58,7 @@ def outcome(send, protocol, segments=SEGMENTS, **options):
         assert np.all(total == (exact % segment.modulus if segment.modulus else exact))
     traffic = report.traffic.to_dataframe().values.tolist()
     return {
-        "answers": (arrived, counts),
+        "answers": (present, counts),
         "traffic": sorted(traffic),
         "who": (report.contributors, report.late, report.absent),
         "times": report.simulated_by_phase,
@@ -129,7 +132,8 @@ def test_each_row_is_the_message_that_its_client_would_send(monkeypatch, digest)
         inputs(),
     )
     count_seeds()
-    payloads = round._bulk.upload(CLIENTS, round._bulk.encode(values), digest)
+    at_once = round.protocol._bulk(round)
+    payloads = at_once.upload(CLIENTS, at_once.encode(values), digest)
     assert len({row[32:].tobytes() for row in payloads["server 1"]}) == len(CLIENTS)
     count_seeds()
     for row, client in enumerate(CLIENTS):

@@ -10,6 +10,7 @@ import pytest
 import tff_secagg as sa
 from tff_secagg.network import RoundSettings, Session
 from tff_secagg.protocols import Protocol, Segment, wire
+from tff_secagg.protocols.retrieval import Table
 
 TABLE = [b"", b"a", b"\0\0", b"longer than one word\0", *(b"%d" % i for i in range(7))]
 SUM = [Segment("x", (), 1)]
@@ -68,7 +69,7 @@ def changing(sender, change):
     ],
 )
 def test_a_client_gets_its_entries_and_every_byte_is_counted(protocol, table, keys):
-    prepared = pickle.loads(pickle.dumps(start(protocol).table(table)))
+    prepared = pickle.loads(pickle.dumps(Table(table)))
     for given in table, prepared:
         entries, report = retrieve(protocol, keys, given)
         assert entries == [table[key] for key in keys]
@@ -113,10 +114,9 @@ def test_threshold_survives_lost_servers(segments, phase):
 def test_too_few_servers_abort(protocol):
     gone = range(protocol.servers - protocol.servers_needed + 1)
     session = start(protocol, dropout=sa.Dropout(servers=gone))
-    for call in session.table, lambda table: session.batch([0]).retrieve(0, table, [1]):
-        with pytest.raises(sa.RoundAborted, match=r"servers .* Nothing was") as caught:
-            call(TABLE)
-        assert not caught.value.may_be_known
+    with pytest.raises(sa.RoundAborted, match=r"servers .* Nothing was") as caught:
+        session.batch([0]).retrieve(0, TABLE, [1])
+    assert not caught.value.may_be_known
 
 
 def test_a_last_server_is_sent_no_query():

@@ -138,7 +138,7 @@ def test_a_lost_batch_can_be_run_again_under_fresh_masks():
 def test_a_client_whose_masks_are_fixed_goes_into_one_batch_only():
     session = start(sa.Pairwise())
     session.batch([0, 1, 2])
-    with pytest.raises(sa.SecAggError, match="Client 2 is in a batch already"):
+    with pytest.raises(sa.SecAggError, match="Client 2 is in a group already"):
         session.batch([2, 3])
 
 

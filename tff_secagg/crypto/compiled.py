@@ -1,33 +1,31 @@
-"""Decides when the compiled kernels are worth the half second that they take to load.
+"""Chooses between a compiled kernel and the NumPy code that does the same.
 
-A kernel and its NumPy twin give the same bits, so the choice never shows in a result.
+NumPy makes a pass through memory for each operation, where a loop that numba has
+compiled makes one for all of them. But loading numba takes half a second, which short
+vectors would need hundreds of rounds to repay. So kernels serve long vectors only.
+
+The choice depends on nothing but the arrays at hand, so a call runs the same code
+whatever the process has done before. Both ways give the same bits.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
 
 import numpy as np
-from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from types import ModuleType
+from tff_secagg.crypto.arrays import Array as Array
 
-# NumPy's stubs allow no arithmetic on arrays whose type is chosen at run time.
-Array = NDArray[Any]
-
-_LONG = 1 << 12  # A shorter vector gains nothing.
-_WORTH_LOADING = 1 << 16  # Shorter ones would take hundreds of rounds to repay it.
-_VALUES_BEFORE_LOADING = 1 << 24  # A few uploads of a million values.
+_VALUES_BEFORE_LOADING = 1 << 14  # A vector of this length repays loading numba.
+_LONG = 1 << 12  # A shorter piece of such a vector gains nothing from a kernel.
 # Kernels take flat vectors, without gaps, of the machine's own integers.
 _STRIDES = {np.dtype(f"{kind}{n}"): (n,) for kind in "iu" for n in (1, 2, 4, 8)}
-_values_seen = 0
 
 
 @functools.cache
 def kernels() -> ModuleType | None:
-    """Returns ``crypto.kernels``, or None if the user has turned numba off."""
+    """Return ``crypto.kernels``, or None if the user has turned numba off."""
     import numba
 
     from tff_secagg.crypto import kernels
@@ -35,13 +33,17 @@ def kernels() -> ModuleType | None:
     return None if numba.config.DISABLE_JIT else kernels  # type: ignore[attr-defined]
 
 
-def kernels_for(*vectors: Array) -> ModuleType | None:
-    """Returns the kernels if these vectors suit them, and enough such have come by."""
-    global _values_seen
-    if (size := vectors[0].size) < _LONG:
+def kernels_for(*vectors: Array, part_of: int = 0) -> ModuleType | None:
+    """Return the kernels if they suit these vectors, and otherwise None.
+
+    Args:
+        *vectors: The operands. The length of the first one counts.
+        part_of: If they are a piece of a longer vector, that vector's length.
+    """
+    size = vectors[0].size
+    if size < _LONG or max(size, part_of) < _VALUES_BEFORE_LOADING:
         return None
     for vector in vectors:
         if vector.strides != _STRIDES.get(vector.dtype):
             return None
-    _values_seen += size * (size >= _WORTH_LOADING)
-    return kernels() if _values_seen >= _VALUES_BEFORE_LOADING else None
+    return kernels()

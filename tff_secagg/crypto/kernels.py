@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar, cast
 
 import filelock
 import numba
@@ -17,8 +17,7 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core.types import Type
 from numba.extending import intrinsic
 
-if TYPE_CHECKING:
-    from tff_secagg.crypto.compiled import Array
+from tff_secagg.crypto.arrays import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Given = Sequence[ir.Value]

@@ -17,11 +17,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from tff_secagg.crypto.compiled import Array as Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.compiled import kernels_for
 
 DType = np.dtype[np.generic]
@@ -63,22 +64,34 @@ class _Format(NamedTuple):
     bits: int
 
 
-def pack(values: Array, width: int, out: Array) -> None:
+def pack(values: Array, width: int, out: Array, part_of: int = 0) -> None:
     """Fills the bytes ``out`` with the low ``width`` bits of each value."""
     moves, start, offset, bits = _format(values.dtype, values.shape[-1], width)
+    kernels = kernels_for(values, out, part_of=part_of)
     for move in moves:
-        _move(values, move.values, move.mask, out, move.data, move.shares_bytes)
+        source, target = move.values.of(values), move.data.of(out)
+        _move(
+            kernels,
+            move.mask,
+            source,
+            move.values,
+            target,
+            move.data,
+            move.shares_bytes,
+        )
     if bits:
         last = values[..., None, start:] >> values.dtype.type(width - bits)
         planes = last.astype(np.uint8) & _BITS[:bits]
         out[..., offset:] = np.packbits(planes.reshape(*out.shape[:-1], -1), axis=-1)
 
 
-def add_packed(total: Array, data: Array, width: int) -> None:
+def add_packed(total: Array, data: Array, width: int, part_of: int = 0) -> None:
     """Adds packed values to ``total``. The bytes must be just enough."""
     moves, start, offset, bits = _format(total.dtype, total.shape[-1], width)
+    kernels = kernels_for(total, data, part_of=part_of)
     for move in moves:
-        _move(data, move.data, move.mask, total, move.values, add=True)
+        source, target = move.data.of(data), move.values.of(total)
+        _move(kernels, move.mask, source, move.data, target, move.values, add=True)
     if bits:
         count = bits * (total.shape[-1] - start)
         planes = np.unpackbits(data[..., offset:], axis=-1, count=count)
@@ -89,10 +102,16 @@ def add_packed(total: Array, data: Array, width: int) -> None:
 
 
 def _move(
-    source: Array, old: _Side, mask: np.generic, target: Array, new: _Side, add: bool
+    kernels: ModuleType | None,
+    mask: np.generic,
+    given: Array,
+    old: _Side,
+    out: Array,
+    new: _Side,
+    add: bool,
 ) -> None:
-    given, out = old.of(source), new.of(target)
-    if given.size >= _WORTH_A_KERNEL and (kernels := kernels_for(source, target)):
+    """Copy, or add, the bits under ``mask`` from their old place to their new one."""
+    if kernels and given.size >= _WORTH_A_KERNEL:
         kernels.move_bits(given, old.shifts, mask, new.shifts, out, add)
         return
     bits: Array = given >> old.shifts if old.is_shifted else given

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from tff_secagg.crypto.compiled import Array, kernels_for
+from tff_secagg.crypto.arrays import Array
+from tff_secagg.crypto.compiled import kernels_for
 
 SEED_BYTES = 32
 # Encrypting zeros gives the keystream. The system backs unwritten memory with a single
@@ -45,9 +46,8 @@ class Keystream:
 class Prg(Keystream):
     """The AES-256-CTR keystream of a seed."""
 
-    def __init__(self, seed: bytes, counter: bytes | None = None) -> None:
-        start = _FROM_ZERO if counter is None else modes.CTR(counter)
-        super().__init__(algorithms.AES256(seed), start)
+    def __init__(self, seed: bytes) -> None:
+        super().__init__(algorithms.AES256(seed), _FROM_ZERO)
 
 
 def fill_rows(streams: Sequence[Prg], out: Array) -> None:
@@ -60,10 +60,15 @@ def fill_rows(streams: Sequence[Prg], out: Array) -> None:
         prg._encrypt_into(zeros, rest[start:])
 
 
-def add_streams(total: Array, streams: Sequence[tuple[bool, Prg]]) -> None:
-    """Adds to ``total``, or else subtracts, what each ``fill`` would give."""
+def add_streams(
+    total: Array, streams: Sequence[tuple[bool, Prg]], part_of: int = 0
+) -> None:
+    """Add each stream to ``total`` if its flag is True, and subtract it if not.
+
+    ``part_of`` is as for ``kernels_for``.
+    """
     step = _CHUNK_BYTES // total.itemsize
-    if len(streams) >= 4 and (kernels := kernels_for(total)):
+    if len(streams) >= 4 and (kernels := kernels_for(total, part_of=part_of)):
         cut = len(streams) // 4 * 4
         _add_by_fours(total, streams[:cut], step, kernels.add_four)
         streams = streams[cut:]

@@ -8,8 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from tff_secagg.crypto import packing
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.compiled import kernels_for
-from tff_secagg.crypto.packing import Array
 from tff_secagg.crypto.prg import Prg, add_streams, fill_rows, new_seed
 
 Packed = memoryview | Array  # Bytes, or a row of them for each vector.
@@ -29,12 +29,18 @@ class Ring:
 
     Modulo a power of two the machine's own wrap-around does the arithmetic, and the
     bits above the ring's width hold garbage until ``reduce`` or ``pack`` drops them.
+
+    Args:
+        modulus: From 1 to 2⁶⁴.
+        length: If the arrays are blocks of one long vector, that vector's length. It
+            only decides whether compiled kernels do the work.
     """
 
-    def __init__(self, modulus: int) -> None:
+    def __init__(self, modulus: int, length: int = 0) -> None:
         if not 1 <= modulus <= 2**64:
             raise ValueError(f"a modulus must be from 1 to 2**64, not {modulus}")
         self.modulus = modulus
+        self.length = length
         self.width = (modulus - 1).bit_length()
         self.wraps = modulus == 1 << self.width
         self.dtype: np.dtype[Any] = np.dtype("<u4" if self.width <= 32 else "<u8")
@@ -82,7 +88,7 @@ class Ring:
     def apply_masks(self, total: Array, masks: Sequence[tuple[bool, Prg]]) -> None:
         """Adds to ``total``, or else subtracts, a sample from each generator."""
         if self.wraps and total.dtype == self.dtype:
-            add_streams(total, masks)
+            add_streams(total, masks, self.length)
             return
         mask = np.empty_like(total)
         for added, prg in masks:
@@ -93,7 +99,7 @@ class Ring:
         """``total += values``."""
         if self.wraps:
             total += values
-        elif kernels := kernels_for(total, values):
+        elif kernels := kernels_for(total, values, part_of=self.length):
             kernels.combine(total, values, self._modulus, True)
         elif self._has_spare_bit:
             total += values
@@ -106,7 +112,7 @@ class Ring:
         """``total -= values``."""
         if self.wraps:
             total -= values
-        elif kernels := kernels_for(total, values):
+        elif kernels := kernels_for(total, values, part_of=self.length):
             kernels.combine(total, values, self._modulus, False)
         elif self._has_spare_bit:
             total -= values
@@ -137,7 +143,7 @@ class Ring:
 
     def pack_into(self, values: Array, out: Array) -> None:
         """Overwrites the bytes ``out``, which must be just enough."""
-        packing.pack(values, self.width, out)
+        packing.pack(values, self.width, out, self.length)
 
     def unpack(self, data: Packed, out: Array) -> None:
         """Fills ``out`` with the numbers in ``data``, be they in the ring or not."""
@@ -146,7 +152,7 @@ class Ring:
 
     def add_packed(self, total: Array, data: Packed) -> None:
         """``total += `` the numbers in ``data``, with no reduction."""
-        packing.add_packed(total, np.asarray(data), self.width)
+        packing.add_packed(total, np.asarray(data), self.width, self.length)
 
 
 class SplitRing(Ring):
@@ -157,8 +163,8 @@ class SplitRing(Ring):
 
     WIDTHS = range(33, 49)
 
-    def __init__(self, width: int) -> None:
-        super().__init__(2**width)
+    def __init__(self, width: int, length: int = 0) -> None:
+        super().__init__(2**width, length)
         self._high = np.dtype("<u1" if width <= 40 else "<u2")
         self._bytes = 4 + self._high.itemsize
 
@@ -177,16 +183,16 @@ class SplitRing(Ring):
         low, high = low[..., where], high[..., where]
         if largest < 2**32 or values.itemsize <= 4:
             low[...], high[...] = values, 0
-        elif kernels := kernels_for(values, low):
+        elif kernels := kernels_for(values, low, part_of=self.length):
             kernels.split(values, low, high)
         else:
             low[...], high[...] = values, values >> 32
 
     def add(self, total: Array, values: Array) -> None:
-        _combine(*self._halves(total), *self._halves(values), added=True)
+        self._combine(*self._halves(total), *self._halves(values), added=True)
 
     def subtract(self, total: Array, values: Array) -> None:
-        _combine(*self._halves(total), *self._halves(values), added=False)
+        self._combine(*self._halves(total), *self._halves(values), added=False)
 
     def reduce(self, values: Array) -> Array:
         low, high = self._halves(values)
@@ -198,7 +204,9 @@ class SplitRing(Ring):
     def pack_into(self, values: Array, out: Array) -> None:
         cut = 4 * self._count(values)
         out[..., :cut] = values[..., :cut]
-        packing.pack(self._halves(values)[1], self.width - 32, out[..., cut:])
+        packing.pack(
+            self._halves(values)[1], self.width - 32, out[..., cut:], self.length
+        )
 
     def pack_minus(self, runs: Sequence[Stretch], mask: Array, out: Array) -> bool:
         """Packs runs of integers minus a mask in one pass, and uses up the mask.
@@ -210,47 +218,53 @@ class SplitRing(Ring):
         out_low, fits = out[: low.nbytes].view("<u4"), True
         for where, values, largest in runs:
             parts = low[where], high[where], out_low[where]
-            if kernels := kernels_for(values):
+            if kernels := kernels_for(values, part_of=self.length):
                 limit = np.uint64(min(largest, _LARGEST[values.dtype.kind]))
                 fits &= kernels.split_minus(values, limit, *parts)
             else:
                 fits &= all_within(values, largest)
                 self.store(own := self.empty(len(values)), slice(None), values, largest)
                 own_low, own_high = self._halves(own)
-                _combine(own_low, own_high, parts[0], parts[1], added=False)
+                self._combine(own_low, own_high, parts[0], parts[1], added=False)
                 out_low[where], high[where] = own_low, own_high
-        packing.pack(high, self.width - 32, out[low.nbytes :])
+        packing.pack(high, self.width - 32, out[low.nbytes :], self.length)
         return fits
 
     def add_packed(self, total: Array, data: Packed) -> None:
         (low, high), cut = self._halves(total), 4 * self._count(total)
         packed = np.asarray(data)
-        _combine(low, high, packed[..., :cut].view("<u4"), None, added=True)
-        packing.add_packed(high, packed[..., cut:], self.width - 32)
+        self._combine(low, high, packed[..., :cut].view("<u4"), None, added=True)
+        packing.add_packed(high, packed[..., cut:], self.width - 32, self.length)
 
-
-def _combine(
-    low: Array, high: Array, other_low: Array, other_high: Array | None, added: bool
-) -> None:
-    """Adds split numbers, or else subtracts them. The others may have no high half."""
-    if kernels := kernels_for(low, other_low):
-        kernels.combine_split(low, high, other_low, other_high, added)
-        return
-    if added:
-        low += other_low
-        high += low < other_low
-    else:
-        high -= low < other_low
-        low -= other_low
-    if other_high is not None:
-        (np.add if added else np.subtract)(high, other_high, high)
+    def _combine(
+        self,
+        low: Array,
+        high: Array,
+        other_low: Array,
+        other_high: Array | None,
+        added: bool,
+    ) -> None:
+        """Add split numbers, or else subtract them. ``other_high`` None is zeros."""
+        if kernels := kernels_for(low, other_low, part_of=self.length):
+            kernels.combine_split(low, high, other_low, other_high, added)
+        elif added:
+            low += other_low
+            high += low < other_low  # The carry.
+            if other_high is not None:
+                high += other_high
+        else:
+            high -= low < other_low  # The borrow.
+            low -= other_low
+            if other_high is not None:
+                high -= other_high
 
 
 def fastest_ring(modulus: int, count: int) -> Ring:
     """Returns the ring in which to keep ``count`` elements."""
-    ring = Ring(modulus)
-    splits = ring.wraps and ring.width in SplitRing.WIDTHS and count >= _WORTH_SPLITTING
-    return SplitRing(ring.width) if splits else ring
+    ring = Ring(modulus, count)
+    if ring.wraps and ring.width in SplitRing.WIDTHS and count >= _WORTH_SPLITTING:
+        return SplitRing(ring.width, count)
+    return ring
 
 
 class MixedRing(Ring):

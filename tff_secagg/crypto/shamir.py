@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.compiled import kernels_for
-from tff_secagg.crypto.packing import Array
 from tff_secagg.crypto.ring import Ring, remainder, unsigned_remainder
 
 MAX_PRIME_BITS = 32
@@ -18,13 +18,19 @@ _FEW_HOLDERS = 512
 _EXACT_HOLDERS = 2**16  # For so many, the kernel's floats stay exact.
 
 
-def split(secrets: Array, holders: int, threshold: int, prime: int) -> Array:
-    """Returns one row of shares for each of the points 1 to ``holders``."""
+def split(
+    secrets: Array, holders: int, threshold: int, prime: int, part_of: int = 0
+) -> Array:
+    """Return one row of shares for each of the points 1 to ``holders``.
+
+    ``part_of`` is as for ``kernels_for``.
+    """
     if not 1 <= threshold <= holders < prime:
         raise ValueError("Shamir sharing needs 1 <= threshold <= holders < prime")
     random = Ring(prime).random((threshold - 1) * len(secrets))
     coefficients = random.reshape(threshold - 1, len(secrets))
-    if holders <= _EXACT_HOLDERS and (kernels := kernels_for(secrets, random)):
+    kernels = kernels_for(secrets, random, part_of=part_of)
+    if kernels and holders <= _EXACT_HOLDERS:
         shares = np.empty((holders, len(secrets)), np.uint32)
         kernels.evaluate(secrets.astype(np.uint32), coefficients, prime, shares)
         return shares

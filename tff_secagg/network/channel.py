@@ -1,4 +1,15 @@
-"""The path of every message: the meter, the users' hooks and the transcript."""
+"""The path that every message takes from its sender to its recipient.
+
+A message meets four things on the way, in this order:
+
+1. The traffic meter counts it as sent.
+2. The simulated clock, if there is one, times it. A late message goes no further.
+3. The user's hooks may lose it, change it or repeat it.
+4. The meter counts whatever is left as received, and the transcript keeps it.
+
+The code that sends messages talks only to the channel, and never to the clock. So a
+round runs the same code with a ``Network`` and without one.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +18,13 @@ import functools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tff_secagg.errors import InputError
 from tff_secagg.network.clock.phase import PhaseClock
+from tff_secagg.network.fates import Event, Fates
 from tff_secagg.protocols import Message, ProtocolError
-from tff_secagg.protocols.wire import client_position
+from tff_secagg.protocols.wire import client_name, client_position
 
 Forward = Callable[[Message], object]
 Hook = Callable[[Message, Forward], object]
@@ -65,30 +77,42 @@ class Record:
 
 
 class Channel:
-    """Counts a message as sent before the hooks, and as received after them.
+    """Carries the messages of one phase, or of one group's uploads.
 
-    The clock, if there is one, times it as it was sent. A late one reaches no hook.
+    Args:
+        hooks: The user's hooks.
+        transcript: Whether to keep every message that arrives.
+        record: Where to count, and keep, what passes.
+        clock: The simulated clock, if the round has a ``Network``.
+        fates: Where to record that a client missed the deadline.
     """
 
     def __init__(
-        self, hooks: Sequence[Hook], transcript: bool, clock: PhaseClock | None = None
+        self,
+        hooks: Sequence[Hook],
+        transcript: bool,
+        record: Record,
+        clock: PhaseClock | None,
+        fates: Fates,
     ) -> None:
-        self.clock = clock
         self.hooks = tuple(hooks)
         self.transcript = transcript
-        self.record = Record()
+        self.record = record
+        self.clock = clock
+        self._fates = fates
 
     def carry(self, message: Message) -> list[Message]:
-        """Returns what arrives: the message, unless a hook did something else."""
-        record = self.record
-        route = message.sender, message.recipient, message.phase
-        if not self._leaves(*route, len(message.payload)):
+        """Return what arrives: the message, unless it is late or a hook interferes."""
+        size = len(message.payload)
+        if not self._send(message.sender, message.recipient, message.phase, size):
             return []
         arrivals = self._through_hooks(message) if self.hooks else [message]
+        received = self.record.received
         for arrival in arrivals:
-            record.received[arrival.recipient, arrival.phase] += len(arrival.payload)
+            key = arrival.recipient, arrival.phase
+            received[key] = received.get(key, 0) + len(arrival.payload)
         if self.transcript:
-            record.messages += arrivals
+            self.record.messages += arrivals
         return arrivals
 
     @property
@@ -99,25 +123,59 @@ class Channel:
     def carry_unwatched(
         self, sender: str, recipient: str, phase: str, size: int
     ) -> bool:
-        """Counts and times a message that nobody looks at. Returns if it arrives."""
-        if not self._leaves(sender, recipient, phase, size):
+        """Count and time a message by its size alone. Return whether it arrives."""
+        if not self._send(sender, recipient, phase, size):
             return False
         received, key = self.record.received, (recipient, phase)
         received[key] = received.get(key, 0) + size
         return True
 
-    def _leaves(self, sender: str, recipient: str, phase: str, size: int) -> bool:
+    def _send(self, sender: str, recipient: str, phase: str, size: int) -> bool:
+        """Count a message as sent. Return whether it arrives by the deadline."""
         sent, key = self.record.sent, (sender, phase)
         sent[key] = sent.get(key, 0) + size
-        return self.clock is None or self.clock.admit(sender, recipient, phase, size)
+        if self.clock is None or self.clock.admit(sender, recipient, phase, size):
+            return True
+        for party in sender, recipient:
+            position = client_position(party)
+            if position is not None and party in self.clock.late:
+                self._fates.record(position, Event.MISSES_DEADLINE)
+        return False
+
+    @property
+    def late(self) -> Collection[str]:
+        """The names of the clients that have missed this channel's deadline."""
+        return self.clock.late if self.clock else ()
+
+    def end_wave(
+        self,
+        sent: Sequence[Message],
+        inboxes: Iterable[tuple[object, Sequence[Message]]],
+    ) -> None:
+        """Move time on to when the replies to a wave of messages can leave."""
+        if self.clock:
+            arrived = (message for _, messages in inboxes for message in messages)
+            self.clock.end_wave(sent, arrived)
+
+    def end_conversation(self) -> None:
+        """Note that all parties have fallen silent."""
+        if self.clock:
+            self.clock.end_conversation()
+
+    def finish_work(self, client: int) -> None:
+        """Let time pass for the work of a client that has nothing to upload."""
+        if self.clock and not self.clock.finish_work(client_name(client)):
+            self._fates.record(client, Event.MISSES_DEADLINE)
+
+    def stop_waiting_for(self, clients: Iterable[int]) -> None:
+        """Note that every server has all that it expects from these clients."""
+        if self.clock:
+            self.clock.heard_from(map(client_name, clients))
 
     def refuse(self, error: ProtocolError) -> None:
-        # Stores a copy, as the original's traceback would keep secrets in memory.
+        """Record that a party refused a message."""
+        # Store a copy, as the original's traceback would keep secrets in memory.
         self.record.refused.append(ProtocolError(*error.args))
-
-    def refuse_stray(self, message: Message) -> None:
-        problem = f"its message reached {message.recipient} out of turn"
-        self.refuse(ProtocolError(message.sender, message.phase, problem))
 
     def _through_hooks(self, message: Message) -> list[Message]:
         arrivals: list[Message] = []

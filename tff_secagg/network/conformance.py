@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError, RoundAborted
 from tff_secagg.network.channel import Forward, Hook
 from tff_secagg.network.dropout import AFTER_UPLOAD, START, Dropout
-from tff_secagg.network.report import Report
+from tff_secagg.network.reports.report import Report
 from tff_secagg.network.session import Session
 from tff_secagg.network.settings import RoundSettings
 from tff_secagg.protocols import Message, Protocol, Segment

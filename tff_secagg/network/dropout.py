@@ -12,8 +12,9 @@ import numpy as np
 from tff_secagg.errors import InputError
 from tff_secagg.network import by_client
 from tff_secagg.network.by_client import ByClient, Floats, Ids
+from tff_secagg.network.fates import Event, Fates
 from tff_secagg.protocols import Protocol
-from tff_secagg.protocols.wire import UPLOAD, client_name, server_name
+from tff_secagg.protocols.wire import UPLOAD, client_name, client_position, server_name
 from tff_secagg.support import limits
 from tff_secagg.support.checks import fraction, store, whole_number
 
@@ -204,6 +205,17 @@ class Departures:
         self._servers = tuple(map(server_name, range(protocol.servers)))
         self._gone: dict[str, int] = {}
 
+    def fates(self) -> Fates:
+        """Return what the departures so far mean for the clients' uploads."""
+        fates, upload = Fates(), self._order[UPLOAD]
+        for party, moment in self._gone.items():
+            client = client_position(party)
+            if client is not None and moment < upload:
+                fates.record(client, Event.VANISHES_EARLY)
+            elif client is not None and moment == upload:
+                fates.record(client, Event.VANISHES_IN_UPLOAD)
+        return fates
+
     def servers_left(self) -> list[str]:
         """The servers that stay for as long as clients work and upload."""
         return [name for name in self._servers if self.is_present(name, UPLOAD)]
@@ -220,7 +232,3 @@ class Departures:
     def is_present(self, party: str, phase: str) -> bool:
         """Whether the party lasts to the end of the phase."""
         return party not in self._gone or self._gone[party] > self._order[phase]
-
-    def reaches(self, party: str, phase: str) -> bool:
-        """Whether the party lasts until the phase begins."""
-        return party not in self._gone or self._gone[party] >= self._order[phase]

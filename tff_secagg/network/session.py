@@ -1,26 +1,42 @@
-"""Drives one run of a protocol: set-up, batches of uploads, and one release."""
+"""Drives one run of a protocol, from its set-up to the release of the sums.
+
+A session holds all the parties of one stage, and is used in four steps:
+
+1. Building it runs the protocol's set-up phases, such as a key exchange.
+2. `Session.batch` hands out groups of clients, which upload on any thread or machine.
+3. `Session.merge` adds each finished group to the servers' sums.
+4. `Session.release` runs the closing phases, which unmask the totals, once.
+
+Set-up and closing phases involve the whole cohort, so the session runs them itself,
+each as one conversation of `delivery`. When too few parties are left, a step raises
+`RoundAborted`. The session then adds its report to the error, and says whether the sum
+may be known all the same, which decides whether the round costs privacy.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError, RoundAborted, SecAggError
 from tff_secagg.network.batch import Batch, Partial
 from tff_secagg.network.by_client import Ids
-from tff_secagg.network.channel import Channel
+from tff_secagg.network.channel import Channel, Record
+from tff_secagg.network.clock.phase import PhaseClock
 from tff_secagg.network.clock.stage import StageClock
+from tff_secagg.network.delivery import Inbox, Reading, converse, read_inboxes
 from tff_secagg.network.dropout import AFTER_UPLOAD, Dropout
-from tff_secagg.network.report import Absence, Report
+from tff_secagg.network.fates import Event, Fate, Fates
+from tff_secagg.network.reports.report import Absence, Report
+from tff_secagg.network.reports.traffic import Traffic
+from tff_secagg.network.reports.transcript import Transcript
 from tff_secagg.network.settings import RoundSettings, count_clients
-from tff_secagg.network.traffic import Traffic
-from tff_secagg.network.transcript import Transcript
 from tff_secagg.protocols import Message, ProtocolError, Round, Segment
 from tff_secagg.protocols.parties import Client, Party, Server, in_groups
 from tff_secagg.protocols.parties import Spread as Spread
-from tff_secagg.protocols.retrieval import Table
 from tff_secagg.protocols.wire import (
     MAY_BE_KNOWN,
     RETRIEVE,
@@ -31,19 +47,24 @@ from tff_secagg.protocols.wire import (
 from tff_secagg.support import limits
 from tff_secagg.support.checks import whole_number
 
-_Mail = tuple[Party, list[Message]]
-_Outcome = tuple[Party, list[Message], list[ProtocolError]]
-_MOST_TASKS = 128
+_MOST_TASKS = 128  # For `spread`, in one wave of messages.
 
 
 class Session:
-    """One stage of one call, with fresh keys.
+    """One stage of one call, with fresh keys. Building it runs the protocol's set-up.
 
-    Building it runs the protocol's set-up. ``spread(function, items)`` is an ordered
-    map through which clients do their part of that and of the release, and the
-    coordinator its heavy work. ``ids`` holds the id of the client at each position, by
-    which a ``Network`` or ``Dropout`` knows it. With ``broadcasts``, clients bind their
-    uploads to what they were sent, in this stage and in the ``earlier`` one.
+    Args:
+        settings: The protocol, and the conditions under which it runs.
+        segments: The tensors to sum. With none, clients only send in the clear.
+        clients: The positions of the invited clients, in ascending order.
+        call: How often the computation has been called. It varies random dropouts.
+        stage: Which of the call's successive sums this is.
+        ids: The id of the client at each position, by which a ``Network`` or a
+            ``Dropout`` knows it.
+        spread: Runs heavy work on other threads or machines: the clients' part of the
+            set-up and the release, and the coordinator's unmasking.
+        broadcasts: Whether this stage has a broadcast, to which uploads are bound.
+        earlier: The call's previous stage. Uploads are bound to its broadcasts too.
     """
 
     def __init__(
@@ -59,48 +80,49 @@ class Session:
         broadcasts: bool = False,
         earlier: Session | None = None,
     ) -> None:
-        protocol, min_clients = settings.protocol, settings.min_clients
         if count_clients(clients):
             whole_number("A client's position", max(clients), 0, limits.CLIENTS - 1)
             if ids is not None and len(ids) <= max(clients):
                 raise InputError(f"ids has no entry for position {max(clients)}.")
+        protocol, min_clients = settings.protocol, settings.min_clients
+        self._settings, self._protocol, self._spread = settings, protocol, spread
+
         self._earlier_digests: dict[int, bytes] = earlier._digests if earlier else {}
         self._digests: dict[int, bytes] = {}
         broadcasts = broadcasts or bool(self._earlier_digests)
-        round = Round(protocol, segments, clients, min_clients, stage, broadcasts)
-        self._round = round
-        self._departures = (settings.dropout or Dropout()).schedule(
-            protocol, clients, call, stage, ids
-        )
-        network = settings.network
-        self._clock = StageClock(network, round, ids) if network else None
-        self._channel = Channel(settings.hooks, settings.transcript)
-        self._spread = spread
+        self._round = Round(protocol, segments, clients, min_clients, stage, broadcasts)
+
+        dropout = settings.dropout or Dropout()
+        self._departures = dropout.schedule(protocol, clients, call, stage, ids)
+        self._fates = self._departures.fates()
+        self._clock: StageClock | None = None
+        if settings.network:
+            self._clock = StageClock(settings.network, protocol, self._round, ids)
+
         self._invited = frozenset(clients)
         self._clients: dict[str, Client] = {}
         self._servers: dict[str, Server] = {}
-        self._quorum: list[str] = []
+        self._quorum: list[str] = []  # The servers that take uploads.
         self._handed_out: set[int] = set()
-        self._contributors: set[int] = set()
-        self._rejected: set[int] = set()
         self._attackers: set[int] = set()
+        self._record = Record()
         self._timings = {"setup": 0.0, "upload": 0.0, "release": 0.0}
         self._merged = self._released = False
         with self._step("setup"):
-            if len(clients) < min_clients:
-                raise RoundAborted(
-                    f"Only {len(clients)} clients were invited, and min_clients is "
-                    f"{min_clients}. Invite more clients or lower "
-                    "min_clients."
-                )
-            if segments and clients:
-                for name in (*round.servers, protocol.coordinator):
-                    if name not in self._servers:
-                        self._servers[name] = protocol.server(round, name)
-                self._set_up()
+            self._set_up()
 
     def _set_up(self) -> None:
-        protocol = self._round.protocol
+        round, protocol = self._round, self._protocol
+        if len(round.clients) < round.min_clients:
+            raise RoundAborted(
+                f"Only {len(round.clients)} clients were invited, and min_clients is "
+                f"{round.min_clients}. Invite more clients or lower min_clients."
+            )
+        if not round.layout.segments or not round.clients:
+            return
+        for name in (*round.servers, protocol.coordinator):
+            if name not in self._servers:
+                self._servers[name] = protocol.server(round, name)
         for phase in protocol.setup_phases:
             self._run_phase(phase)
         self._quorum = [
@@ -108,59 +130,60 @@ class Session:
             for name in self._coordinator(UPLOAD).quorum()
             if self._departures.is_present(name, UPLOAD)
         ]
-        self._round.require_servers(len(self._quorum), UPLOAD)
-        for name in set(self._round.servers).difference(self._quorum):
+        round.require_servers(len(self._quorum), UPLOAD)
+        for name in set(round.servers).difference(self._quorum):
             self._departures.remove(name, UPLOAD)
 
-    def table(self, entries: Iterable[bytes]) -> Table:
-        """Prepares entries for ``Batch.retrieve``. Aborts if servers are too few."""
-        with self._step("setup"):
-            self._round.require_servers(len(self._departures.servers_left()), RETRIEVE)
-            return Table(entries)
-
     def batch(self, clients: Sequence[int]) -> Batch:
-        """Hands out some of the invited clients, to upload anywhere."""
+        """Hand out a group of the invited clients, to upload anywhere."""
         if not self._invited.issuperset(clients):
-            raise SecAggError("A batch may hold only invited clients.")
-        if not self._round.protocol.reusable_batches:
+            raise SecAggError("A group may hold only invited clients.")
+        if not self._protocol.reusable_batches:
             # Two copies of a client would put the same masks on different inputs.
             if again := self._handed_out.intersection(clients):
                 raise SecAggError(
-                    f"Client {min(again)} is in a batch already, and its masks serve "
+                    f"Client {min(again)} is in a group already, and its masks serve "
                     "only one upload."
                 )
             self._handed_out.update(clients)
         names = list(map(client_name, clients))
-        clock = self._clock.batch(names) if self._clock else None
-        earlier = self._earlier_digests
+        fates, earlier = self._fates.for_group(clients), self._earlier_digests
+        clock = self._clock.for_group(names) if self._clock else None
         return Batch(
-            self._round,
-            clients,
-            {name: self._clients[name] for name in names if name in self._clients},
-            {name: self._servers[name].fork() for name in self._quorum},
-            self._departures,
-            Channel(self._channel.hooks, self._channel.transcript, clock),
-            {c: earlier[c] for c in clients if c in earlier} if earlier else {},
+            protocol=self._protocol,
+            round=self._round,
+            positions=clients,
+            clients={n: self._clients[n] for n in names if n in self._clients},
+            servers={name: self._servers[name].fork() for name in self._quorum},
+            servers_left=self._departures.servers_left(),
+            fates=fates,
+            channel=self._channel(Record(), clock, fates),
+            digests={c: earlier[c] for c in clients if c in earlier},
         )
 
+    def _channel(
+        self, record: Record, clock: PhaseClock | None, fates: Fates
+    ) -> Channel:
+        settings = self._settings
+        return Channel(settings.hooks, settings.transcript, record, clock, fates)
+
     def merge(self, partial: Partial) -> None:
-        """Adds a finished batch to the servers' sums."""
+        """Add a finished group to the servers' sums."""
         if partial.session != self._round.context("batch"):
-            raise SecAggError("This batch belongs to another session.")
+            raise SecAggError("This group belongs to another session.")
         if self._released:
             raise SecAggError("No upload can be added after the release.")
-        if twice := self._contributors.intersection(partial.contributors):
+        if twice := self._fates.counted_in_both(partial.fates):
             raise SecAggError(f"Client {min(twice)} would be counted twice.")
         started = time.perf_counter()
         self._merged = True
-        self._contributors.update(partial.contributors)
-        self._rejected.update(partial.rejected)
+        self._fates.merge(partial.fates)
         self._attackers.update(partial.attackers)
         self._clients.update(partial.clients)
         self._digests.update(partial.digests)
         for name, fork in partial.servers.items():
             self._servers[name].merge(fork)
-        self._channel.record.merge(partial.record)
+        self._record.merge(partial.record)
         if self._clock and partial.clock:
             self._clock.merge(partial.clock)
             for name in partial.clock.late:
@@ -168,172 +191,171 @@ class Session:
         self._timings["upload"] += partial.seconds + time.perf_counter() - started
 
     def release(self) -> list[Array]:
-        """Returns each segment's exact total, or raises RoundAborted."""
+        """Return each segment's exact total, or raise RoundAborted."""
         if self._released:
             raise SecAggError("A session releases only once.")
         self._released = True
-        round = self._round
+        layout = self._round.layout
         with self._step("release"):
-            round.require_clients(len(self._contributors))
-            if not self._contributors or not self._servers:
-                return round.layout.totals(Server(round, "").sum)
-            for phase in round.protocol.closing_phases:
+            contributors = len(self._fates.clients_with(Fate.COUNTED))
+            self._round.require_clients(contributors)
+            if not contributors or not self._servers:
+                return layout.totals(layout.zeros())
+            for phase in self._protocol.closing_phases:
                 self._run_phase(phase)
-            last, spread = self._coordinator(AFTER_UPLOAD), self._spread
-            total = last._total_through(spread) if spread else last.total()
-            return round.layout.totals(total)
+            coordinator = self._coordinator(AFTER_UPLOAD)
+            coordinator._spread = self._spread
+            return layout.totals(coordinator.total())
+
+    def _run_phase(self, phase: str) -> None:
+        """Let the servers open a set-up or closing phase, and see it to its end."""
+        self._coordinator(phase)
+        opening = [
+            message
+            for name, server in self._servers.items()
+            if self._departures.is_present(name, phase)
+            for message in server.begin(phase)
+        ]
+        clock = self._clock.begin(phase) if self._clock else None
+        channel = self._channel(self._record, clock, self._fates)
+        converse(channel, opening, _WholeCohort(self, phase, channel))
+        for name in channel.late:
+            self._departures.remove(name, phase)
+        if self._clock and clock:
+            self._clock.end(phase, clock)
+
+    def _coordinator(self, phase: str) -> Server:
+        """Return the coordinator, or abort if it is gone by this phase."""
+        name = self._protocol.coordinator
+        if not self._departures.is_present(name, phase):
+            raise RoundAborted(
+                f"The coordinator, {name}, was gone by the {phase} phase, and "
+                f"{self._protocol!r} cannot finish without it."
+            )
+        return self._servers[name]
 
     def report(self) -> Report:
-        """Describes the round so far."""
-        round, record = self._round, self._channel.record
-        recorded = self._channel.transcript
-        timeline = self._clock.timeline() if self._clock else None
-        late = (
-            {c for phase in timeline.phases for c in phase.late} if timeline else set()
-        )
-        absent = sorted(self._invited - self._contributors)
+        """Describe the round so far."""
+        round, record = self._round, self._record
+        transcript, timeline, late = None, None, []
+        if self._settings.transcript:
+            transcript = Transcript((round, message) for message in record.messages)
+        if self._clock:
+            timeline = self._clock.timeline()
+            late = [client for phase in timeline.phases for client in phase.late]
+        contributors = self._fates.clients_with(Fate.COUNTED)
         return Report(
-            contributors=tuple(sorted(self._contributors)),
-            traffic=Traffic._of_round(round, record),
-            transcript=Transcript((round, m) for m in record.messages)
-            if recorded
-            else None,
+            contributors=tuple(sorted(contributors)),
+            traffic=Traffic._of_round(self._protocol, round, record),
+            transcript=transcript,
             timings=dict(self._timings),
-            protocol=round.protocol,
+            protocol=self._protocol,
             refused=tuple(record.refused),
-            rejected=tuple(sorted(self._rejected)),
+            rejected=tuple(sorted(self._fates.clients_with(Fate.REJECTED))),
             attackers=tuple(sorted(self._attackers)),
-            late=tuple(sorted(late)),
-            absent={client: self._why_absent(client, late) for client in absent},
+            late=tuple(sorted(set(late))),
+            absent=self._why_absent(sorted(self._invited.difference(contributors))),
             timeline=timeline,
         )
 
-    def _why_absent(self, client: int, late: Container[int]) -> Absence:
-        if client in self._rejected:
-            return "rejected"
-        if client in late:
-            return "late"
-        if not self._departures.is_present(client_name(client), UPLOAD):
-            return "dropped"
-        return "lost" if self._merged else "aborted"
+    def _why_absent(self, clients: Iterable[int]) -> dict[int, Absence]:
+        """Return the fates of these clients, if the stage were to end now."""
+        ending = Event.UPLOAD_INCOMPLETE if self._merged else Event.STAGE_ABORTS
+        return {
+            client: cast(Absence, self._fates.would_become(client, ending).value)
+            for client in clients
+        }
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
-        """Times a step, and tells an error that ends it what may be known."""
+        """Time a step. If an error ends it, add to the error what may be known."""
         started = time.perf_counter()
         try:
             try:
                 yield
-            finally:
+            finally:  # Before the report is made, so that it has this step's time.
                 self._timings[name] += time.perf_counter() - started
         except ProtocolError as error:
             error.may_be_known = self.may_be_known()
             raise
         except RoundAborted as error:
-            error.report, error.may_be_known = self.report(), self.may_be_known()
-            text = f"{error} {self._verdict()}"
-            if self._rejected:
-                text += f" The servers rejected {len(self._rejected)} of the uploads."
-            if late := error.report.late:
+            report = self.report()
+            error.report, error.may_be_known = report, self.may_be_known()
+            text = f"{error} {self._what_is_known()}"
+            if rejected := report.rejected:
+                text += f" The servers rejected {len(rejected)} of the uploads."
+            if late := report.late:
                 text += f" The deadline cut off {len(late)} of the clients."
-            if refused := error.report.refused:
+            if refused := report.refused:
                 text += f" The first of {len(refused)} refusals: {refused[0]}"
             error.args = (text,)
             raise
 
     def may_be_known(self) -> bool:
-        """Whether anyone could finish this stage, from the batches merged so far."""
-        round, protocol = self._round, self._round.protocol
-        if not round.layout.segments:
+        """Return whether anyone could finish the stage from the uploads so far."""
+        if not self._round.layout.segments:
             return self._sent_in_the_clear()
-        senders = self._channel.record.client_senders()
-        replies = sum(senders[phase] for phase in protocol.closing_phases)
-        return senders[UPLOAD] > 0 and protocol.sum_may_be_known(
-            round, len(self._contributors), replies
-        )
+        senders = self._record.client_senders()
+        if not senders[UPLOAD]:
+            return False
+        contributors = len(self._fates.clients_with(Fate.COUNTED))
+        replies = sum(senders[phase] for phase in self._protocol.closing_phases)
+        return self._protocol.sum_may_be_known(self._round, contributors, replies)
 
     def _sent_in_the_clear(self) -> bool:
-        phases = self._channel.record.client_senders().keys()
-        return bool(phases - {RETRIEVE, *self._round.protocol.phases})
+        phases = self._record.client_senders().keys()
+        return bool(phases - {RETRIEVE, *self._protocol.phases})
 
-    def _verdict(self) -> str:
+    def _what_is_known(self) -> str:
         if self.may_be_known():
             return MAY_BE_KNOWN
         if self._sent_in_the_clear():
             return "No secure sum was released, only what clients sent in the clear."
         return "Nothing was released."
 
-    def _coordinator(self, phase: str) -> Server:
-        name = self._round.protocol.coordinator
-        if not self._departures.is_present(name, phase):
-            raise RoundAborted(
-                f"The coordinator, {name}, was gone by the {phase} phase, and "
-                f"{self._round.protocol!r} cannot finish without it."
-            )
-        return self._servers[name]
 
-    def _run_phase(self, phase: str) -> None:
-        """Lets the servers open a phase, and delivers until nobody replies."""
-        self._coordinator(phase)
-        messages = [
+class _WholeCohort:
+    """The participants of a set-up or closing phase: every party that is left."""
+
+    def __init__(self, session: Session, phase: str, channel: Channel) -> None:
+        self._session, self._phase, self._channel = session, phase, channel
+
+    def listening(self, wave: Sequence[Message]) -> Sequence[Message]:
+        is_present, late = self._session._departures.is_present, self._channel.late
+        return [
             message
-            for name, server in self._servers.items()
-            if self._departures.is_present(name, phase)
-            for message in server.begin(phase)
+            for message in wave
+            if is_present(message.recipient, self._phase)
+            and message.recipient not in late
         ]
-        clock = self._channel.clock = self._clock.begin(phase) if self._clock else None
-        while messages:
-            mail = self._carry(messages, phase)
-            if clock:
-                clock.end_wave(messages, (m for _, arrived in mail for m in arrived))
-                for name in clock.late:
-                    self._departures.remove(name, phase)
-            for_clients = [item for item in mail if isinstance(item[0], Client)]
-            outcomes = _deliver([m for m in mail if not isinstance(m[0], Client)])
-            groups, spread = in_groups(for_clients, _MOST_TASKS), self._spread
-            for group in (spread if spread and groups else map)(_deliver, groups):
-                outcomes += group
-            messages = []
-            for party, replies, errors in outcomes:
-                if isinstance(party, Client):
-                    party.round = self._round  # It may have come back as a copy.
-                    self._clients[party.name] = party
-                messages += replies
-                for error in errors:
-                    self._channel.refuse(error)
-        if self._clock and clock:
-            self._clock.end(phase, clock)
 
-    def _carry(self, messages: Iterable[Message], phase: str) -> list[_Mail]:
-        """Sends messages to the parties that are left, and sorts what arrives."""
-        mail: dict[str, _Mail] = {}
-        for message in messages:
-            if not self._departures.is_present(message.recipient, phase):
-                continue
-            for got in self._channel.carry(message):
-                party = self._party(got.recipient, phase)
-                if party is None or got.phase != phase:
-                    self._channel.refuse_stray(got)
-                else:
-                    mail.setdefault(party.name, (party, []))[1].append(got)
-        return list(mail.values())
-
-    def _party(self, name: str, phase: str) -> Party | None:
-        if not self._departures.is_present(name, phase):
+    def find(self, sent: Message, arrived: Message) -> Party | None:
+        session, name = self._session, arrived.recipient
+        is_present = session._departures.is_present(name, self._phase)
+        if not is_present or arrived.phase != self._phase:
             return None
-        if name not in self._clients and client_position(name) in self._invited:
-            self._clients[name] = self._round.protocol.client(self._round, name)
-        return self._clients.get(name) or self._servers.get(name)
+        # A client is made when its first message arrives.
+        if name not in session._clients and client_position(name) in session._invited:
+            session._clients[name] = session._protocol.client(session._round, name)
+        return session._clients.get(name) or session._servers.get(name)
 
-
-def _deliver(mail: Iterable[_Mail]) -> list[_Outcome]:
-    outcomes = []
-    for party, messages in mail:
-        replies, errors = [], []
-        for message in messages:
-            try:
-                replies += party.deliver(message)
-            except ProtocolError as error:
-                errors.append(error)
-        outcomes.append((party, replies, errors))
-    return outcomes
+    def read(self, inboxes: Iterable[Inbox]) -> Iterable[Reading]:
+        """Let servers read here, and clients wherever ``spread`` runs them."""
+        session = self._session
+        of_clients: list[Inbox] = []
+        of_servers: list[Inbox] = []
+        for party, messages in inboxes:
+            if isinstance(party, Client):
+                of_clients.append((party, messages))
+            else:
+                of_servers.append((party, messages))
+        readings = read_inboxes(of_servers)
+        if session._spread is None or not of_clients:
+            return readings + read_inboxes(of_clients)
+        for task in session._spread(read_inboxes, in_groups(of_clients, _MOST_TASKS)):
+            for client, _, _ in task:  # It may have come back as a copy.
+                assert isinstance(client, Client)
+                client.round = session._round
+                session._clients[client.name] = client
+            readings += task
+        return readings

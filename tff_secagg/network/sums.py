@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence, Sized
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError
 from tff_secagg.network.channel import Hook
 from tff_secagg.network.clock.links import Network
 from tff_secagg.network.dropout import Dropout
-from tff_secagg.network.report import Report
+from tff_secagg.network.reports.report import Report
 from tff_secagg.network.session import Session
 from tff_secagg.network.settings import RoundSettings, count_clients
 from tff_secagg.protocols import Additive, Protocol, Segment

@@ -1,16 +1,17 @@
 """Secure aggregation protocols, as parties that only turn messages into messages."""
 
-from tff_secagg.protocols.additive import Additive
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.multi_server.additive import Additive
+from tff_secagg.protocols.multi_server.threshold import Threshold
+from tff_secagg.protocols.multi_server.verified import Verified
 from tff_secagg.protocols.pairwise import Pairwise
 from tff_secagg.protocols.parties import Cheat as Cheat
 from tff_secagg.protocols.parties import Client, Server
 from tff_secagg.protocols.plaintext import Plaintext
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Role as Role
 from tff_secagg.protocols.segment import Segment
-from tff_secagg.protocols.threshold import Threshold
-from tff_secagg.protocols.verified import Verified
 from tff_secagg.protocols.wire import Message, ProtocolError
 
 __all__ = [

@@ -1,25 +1,24 @@
-"""A protocol's settings, and the public facts of one round of it."""
+"""The base class of protocols: their settings, and what they say about their cost.
+
+A `Protocol` holds no state of any round. It names the phases, says how tensors are laid
+out as a vector, and makes the parties, in which the cryptography happens.
+"""
 
 from __future__ import annotations
 
 import abc
-import hashlib
-import os
 from collections.abc import Sequence
 
-from tff_secagg.crypto import keys
-from tff_secagg.errors import RoundAborted, UnsupportedError
+from tff_secagg.errors import UnsupportedError
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.bulk import Bulk
 from tff_secagg.protocols.costs import Cost as Cost
 from tff_secagg.protocols.costs import Work
 from tff_secagg.protocols.layout import Layout
 from tff_secagg.protocols.parties import Client, Server
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Segment
-from tff_secagg.protocols.wire import RETRIEVE, UPLOAD, VERIFY, Message
-
-# In a header. A protocol's own phases count up from 0.
-_CODES = {VERIFY: 254, RETRIEVE: 255}
+from tff_secagg.protocols.wire import UPLOAD
 
 
 class Protocol(abc.ABC):
@@ -59,7 +58,7 @@ class Protocol(abc.ABC):
     setup_phases: tuple[str, ...] = ()
     closing_phases: tuple[str, ...] = ()
     reusable_batches: bool = False
-    _binds_broadcast = False  # Whether its parties are those of `binding`.
+    _binds_broadcast = False  # Whether its parties subclass those in `binding`.
 
     @abc.abstractmethod
     def client(self, round: Round, name: str) -> Client:
@@ -71,6 +70,7 @@ class Protocol(abc.ABC):
 
     @property
     def phases(self) -> tuple[str, ...]:
+        """The names of all phases, in order."""
         return (*self.setup_phases, UPLOAD, *self.closing_phases)
 
     @property
@@ -84,7 +84,7 @@ class Protocol(abc.ABC):
         return False
 
     def _bulk(self, round: Round) -> Bulk | None:
-        """The twin of this protocol's uploads that takes many clients at once."""
+        """Return a way to make many clients' uploads at once, if there is one."""
         return None
 
     def moduli(self, segment: Segment, clients: int) -> tuple[int, ...]:
@@ -94,21 +94,23 @@ class Protocol(abc.ABC):
         worst = segment.largest * max(clients, 1)
         if worst < 2**64:
             return (1 << worst.bit_length(),)
+        # One less than a power of two is odd, and so coprime to 2⁶⁴.
         return (2**64, (1 << ((worst >> 64) + 1).bit_length()) - 1)
 
     def layout(self, segments: Sequence[Segment], clients: int) -> Layout:
+        """Return how these tensors lie in one vector, for a cohort of this size."""
         return Layout(segments, [self.moduli(s, clients) for s in segments])
 
     def vector_bytes(self, packed: int) -> int:
-        """What a client uploads for values that take ``packed`` bytes in the ring."""
+        """Return a client's upload for values that take ``packed`` bytes."""
         return packed
 
     def _segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
-        """What a client uploads for one tensor, headers, keys and proofs aside."""
+        """Return a client's upload for one tensor, without headers, keys or proofs."""
         return self.vector_bytes(segment.packed_bytes(moduli))
 
     def _packed_bytes(self, segments: Sequence[Segment], clients: int) -> int:
-        """The bytes that these tensors take in the ring, each packed on its own."""
+        """Return the bytes that these tensors take, each packed on its own."""
         return sum(s.packed_bytes(self.moduli(s, clients)) for s in segments)
 
     def cost(self, packed: int, clients: int) -> Cost:
@@ -116,7 +118,7 @@ class Protocol(abc.ABC):
         raise UnsupportedError(f"{self!r} does not state its cost.")
 
     def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
-        """Predicts what a round sends, for these tensors."""
+        """Call ``cost`` for tensors. The size of a proof depends on the tensors."""
         return self.cost(self._packed_bytes(segments, clients), clients)
 
     def work(
@@ -137,11 +139,13 @@ class Protocol(abc.ABC):
         Returns:
             One client's work, and the busiest server's.
         """
-        packed = self._packed_bytes(segments, clients) * (phase == UPLOAD)
+        if phase != UPLOAD:
+            return Work(), Work()
+        packed = self._packed_bytes(segments, clients)
         return Work(self.servers * packed), Work(uploads * packed)
 
     def sum_may_be_known(self, round: Round, contributors: int, replies: int) -> bool:
-        """Whether anyone could finish a round that failed after the first upload.
+        """Return whether anyone could finish a round that failed after an upload.
 
         A protocol that does not define this gets the safe answer, True.
 
@@ -154,104 +158,3 @@ class Protocol(abc.ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
-
-
-class Round:
-    """The public facts of one run of a protocol, which all its parties know.
-
-    Args:
-        protocol: The protocol that runs.
-        segments: The tensors to sum.
-        clients: The positions of the invited clients, in ascending order.
-        min_clients: The fewest contributors whose sum may be released.
-        stage: Which of a computation's successive sums this is.
-        broadcasts: Whether clients have received a broadcast by the time they upload.
-
-    Attributes:
-        servers: The servers' names.
-        layout: Makes vectors, by ``expand(seed)`` and ``unpack(body)``.
-
-    Example:
-        >>> from tff_secagg.protocols import Plaintext, Round, Segment
-        >>> round = Round(Plaintext(), [Segment("x", (2,), 9)], range(3), min_clients=1)
-        >>> round.clients, round.servers
-        ((0, 1, 2), ('server 0',))
-        >>> len(round.derive(b"secret", "mask", "client 0"))
-        32
-    """
-
-    def __init__(
-        self,
-        protocol: Protocol,
-        segments: Sequence[Segment],
-        clients: Sequence[int],
-        min_clients: int,
-        stage: int = 0,
-        broadcasts: bool = False,
-    ) -> None:
-        self.protocol = protocol
-        self.clients = tuple(clients)
-        self.min_clients = min_clients
-        self.stage = stage
-        self._digest_bytes = wire.DIGEST_BYTES * (
-            broadcasts and protocol._binds_broadcast
-        )
-        self.layout = protocol.layout(segments, len(self.clients))
-        self.servers = tuple(map(wire.server_name, range(protocol.servers)))
-        self._phases = _CODES | {p: code for code, p in enumerate(protocol.phases)}
-        facts = (wire.VERSION, stage, protocol, segments, self.layout.moduli, clients)
-        self._context = hashlib.sha256(os.urandom(32) + repr(facts).encode()).digest()
-        self._session = self._context[: wire.SESSION_BYTES]
-
-    def context(self, purpose: str, *parties: str) -> bytes:
-        """Bytes that bind the version, session, stage, layout, purpose and parties."""
-        return self._context + "/".join((purpose, *parties)).encode()
-
-    def derive(self, secret: bytes, purpose: str, *parties: str) -> bytes:
-        """Derives a 256-bit key that serves only this round, purpose and parties."""
-        return keys.derive(secret, self.context(purpose, *parties))
-
-    def header(self, sender: str, recipient: str, phase: str, length: int) -> bytes:
-        route = wire.address(sender), wire.address(recipient)
-        return wire.HEADER.pack(
-            wire.VERSION, self._phases[phase], self._session, *route, length
-        )
-
-    @property
-    def _bulk(self) -> Bulk | None:
-        """A way to make many clients' uploads at once, if the protocol has one."""
-        return self.protocol._bulk(self)
-
-    def check_header(self, message: Message, recipient: str) -> None:
-        """Raises ValueError unless the header says what the envelope does."""
-        if len(message.payload) < wire.HEADER.size:
-            raise ValueError("it is too short to hold a header")
-        version, phase, session, *route, length = wire.HEADER.unpack_from(
-            message.payload
-        )
-        if version != wire.VERSION:
-            raise ValueError(f"it has format version {version}, not {wire.VERSION}")
-        if session != self._session:
-            raise ValueError("it belongs to another session")
-        if phase != self._phases.get(message.phase):
-            raise ValueError("it belongs to another phase")
-        if route != [wire.address(message.sender), wire.address(recipient)]:
-            raise ValueError("it names another sender or recipient")
-        wire.expect_size(message.body, length)
-
-    def require_clients(self, count: int, phase: str = UPLOAD) -> None:
-        """Aborts the round if ``count`` clients are too few to release a sum."""
-        if count < self.min_clients:
-            raise RoundAborted(
-                f"Only {count} of {len(self.clients)} clients finished the {phase} "
-                f"phase, and min_clients is {self.min_clients}. "
-                "Invite more clients or lower the dropout rate."
-            )
-
-    def require_servers(self, count: int, phase: str) -> None:
-        """Aborts the round if ``count`` servers are too few to finish it."""
-        if count < self.protocol.servers_needed:
-            raise RoundAborted(
-                f"Only {count} of {len(self.servers)} servers were left in the {phase} "
-                f"phase, and {self.protocol!r} needs {self.protocol.servers_needed}."
-            )

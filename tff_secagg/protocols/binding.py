@@ -50,13 +50,8 @@ class BoundClient(Client):
 
     digest = b""
 
-    def _start_payload(
-        self, recipient: str, phase: str, length: int
-    ) -> tuple[bytes, memoryview]:
-        ending = self.digest if phase == UPLOAD else b""
-        payload, body = super()._start_payload(recipient, phase, length + len(ending))
-        body[length:] = ending
-        return payload, body[:length]
+    def _ending(self, phase: str) -> bytes:
+        return self.digest if phase == UPLOAD else b""
 
 
 class BoundServer(Server):

@@ -8,18 +8,15 @@ for messages that no hook has touched.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.prg import Prg
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import HEADER, UPLOAD
-
-if TYPE_CHECKING:
-    from tff_secagg.protocols.base import Round
 
 Rows = list[Array]  # For each block of the layout, a row for each client.
 

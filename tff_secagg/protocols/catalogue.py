@@ -1,11 +1,11 @@
 """The built-in protocols, by the names that the command line gives them."""
 
-from tff_secagg.protocols.additive import Additive
 from tff_secagg.protocols.base import Protocol
+from tff_secagg.protocols.multi_server.additive import Additive
+from tff_secagg.protocols.multi_server.threshold import Threshold
+from tff_secagg.protocols.multi_server.verified import Verified
 from tff_secagg.protocols.pairwise import Pairwise
 from tff_secagg.protocols.plaintext import Plaintext
-from tff_secagg.protocols.threshold import Threshold
-from tff_secagg.protocols.verified import Verified
 
 PROTOCOLS: dict[str, type[Protocol]] = {
     "plaintext": Plaintext,

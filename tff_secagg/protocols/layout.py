@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.ring import (
     MixedRing,
     Ring,
@@ -140,6 +140,10 @@ class Layout:
     def expand(self, seed: bytes) -> Vector:
         """Returns the uniform vector that a 32-byte seed stands for."""
         return Mask(self, seed)
+
+    def zeros(self) -> Vector:
+        """Return the vector that is zero everywhere."""
+        return self.from_blocks([np.zeros_like(block.empty()) for block in self.blocks])
 
     def from_blocks(self, arrays: Sequence[Array]) -> Vector:
         """Returns the vector that has one of these arrays in each block."""

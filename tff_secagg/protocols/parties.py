@@ -1,24 +1,41 @@
-"""Clients and servers: they turn messages into messages, and do no I/O."""
+"""Clients and servers: state machines that turn messages into messages, with no I/O.
+
+A party never sends anything itself. The network hands it a message through
+`Party.deliver`, and sends the replies that it returns. So the same party runs in one
+thread, on a cluster or in a test, and the network can lose or time any message.
+
+`Party.deliver` does the checks that every protocol needs, of the header and against
+replays, and then calls what a protocol defines: `Server.read_upload` for an upload, and
+`Party.receive` for anything else.
+
+A server adds an upload in two steps. It first holds the share as *pending*, since the
+other servers may not get theirs, and a sum with only some of a client's shares is
+noise. The network then calls `Server.commit` on all servers, or `Server.discard`.
+"""
 
 from __future__ import annotations
 
 import abc
 import copy
 import enum
+import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.protocols import wire
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import UPLOAD, VERIFY, Message, ProtocolError
 
-if TYPE_CHECKING:
-    from tff_secagg.protocols.base import Round
+_FEWEST_IN_A_TASK = 16
+_TOO_LONG_TO_COPY = 1 << 16  # A vector of so many bytes is packed into its payload.
 
+_Part = bytes | memoryview | Array | Vector
 _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")
 
@@ -32,13 +49,38 @@ class Spread(Protocol):
 
 
 def in_groups(items: Sequence[_Item], most: int) -> list[Sequence[_Item]]:
-    """Cuts work into at most so many tasks. Each carries the round, so few is best."""
-    size = max(16, -(-len(items) // most))
+    """Cut work into at most ``most`` tasks, since each ships a copy of the round."""
+    size = max(_FEWEST_IN_A_TASK, math.ceil(len(items) / most))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _view(data: bytes | memoryview | Array) -> memoryview:
-    return data.data if isinstance(data, np.ndarray) else memoryview(data)
+def _as_bytes(part: _Part, packed_size: int) -> bytes | memoryview:
+    """Return one part of a message's body as flat bytes."""
+    if isinstance(part, bytes):
+        return part
+    if isinstance(part, Vector):
+        packed = np.empty(packed_size, np.uint8)
+        part._pack_into(packed)
+        return packed.data
+    view = part.data if isinstance(part, np.ndarray) else memoryview(part)
+    return view.cast("B") if view.nbytes else b""
+
+
+def _size(part: _Part, packed_size: int) -> int:
+    if isinstance(part, Vector):
+        return packed_size
+    return len(_as_bytes(part, packed_size))
+
+
+def _write_parts(parts: Sequence[_Part], sizes: Sequence[int], body: Array) -> None:
+    """Fill a message's body with parts of these sizes, one after another."""
+    start = 0
+    for part, size in zip(parts, sizes, strict=True):
+        if isinstance(part, Vector):
+            part._pack_into(body[start : start + size])
+        else:
+            body.data[start : start + size] = _as_bytes(part, size)
+        start += size
 
 
 class Cheat(enum.Enum):
@@ -61,34 +103,55 @@ class Party:
     def __init__(self, round: Round, name: str) -> None:
         self.round = round
         self.name = name
-        self._heard: set[tuple[str, str]] = set()
+        self._heard: set[tuple[str, str]] = set()  # Pairs of sender and phase.
 
     def message(
         self, recipient: str, phase: str, *body: bytes | memoryview | Array | Vector
     ) -> Message:
         """Encodes a message whose body is these bytes, arrays and vectors, joined."""
-        packed = self.round.layout.packed_size
-        parts = [p if isinstance(p, Vector) else _view(p) for p in body]
-        length = sum([packed if isinstance(p, Vector) else p.nbytes for p in parts])
-        payload, rest = self._start_payload(recipient, phase, length)
-        for part in parts:
-            if isinstance(part, Vector):
-                part._pack_into(np.asarray(rest[:packed]))
-                rest = rest[packed:]
-            elif part.nbytes:
-                rest[: part.nbytes] = part.cast("B")
-                rest = rest[part.nbytes :]
-        return Message(self.name, recipient, phase, payload)
+        packed_size = self.round.layout.packed_size
+        if packed_size >= _TOO_LONG_TO_COPY and any(
+            isinstance(p, Vector) for p in body
+        ):
+            sizes = [_size(part, packed_size) for part in body]
+            write = functools.partial(_write_parts, body, sizes)
+            return self._written_messages([recipient], phase, sum(sizes), write)[0]
+        parts = [_as_bytes(part, packed_size) for part in body]
+        parts.append(self._ending(phase))
+        header = self.round.header(self.name, recipient, phase, sum(map(len, parts)))
+        return Message(self.name, recipient, phase, b"".join([header, *parts]))
 
-    def _start_payload(
-        self, recipient: str, phase: str, length: int
-    ) -> tuple[bytes, memoryview]:
-        """Returns a payload, and its body, every byte of which must be written."""
-        payload, view = wire.unwritten_bytes(wire.HEADER.size + length)
-        view[: wire.HEADER.size] = self.round.header(
-            self.name, recipient, phase, length
-        )
-        return payload, view[wire.HEADER.size :]
+    def _written_messages(
+        self,
+        recipients: Sequence[str],
+        phase: str,
+        length: int,
+        write: Callable[..., None],
+    ) -> list[Message]:
+        """Make messages whose bodies are computed straight into their payloads.
+
+        ``write`` is given an array of ``length`` bytes for each recipient, to fill.
+        """
+        ending = self._ending(phase)
+        start, end = wire.HEADER.size, wire.HEADER.size + length
+
+        def fill(payloads: list[Array]) -> None:
+            for recipient, payload in zip(recipients, payloads, strict=True):
+                size = length + len(ending)
+                view = payload.data
+                view[:start] = self.round.header(self.name, recipient, phase, size)
+                view[end:] = ending
+            write(*[payload[start:end] for payload in payloads])
+
+        payloads = wire.filled_bytes(len(recipients), end + len(ending), fill)
+        return [
+            Message(self.name, recipient, phase, payload)
+            for recipient, payload in zip(recipients, payloads, strict=True)
+        ]
+
+    def _ending(self, phase: str) -> bytes:
+        """Return the bytes that end each of this party's bodies in a phase."""
+        return b""
 
     def receive(self, message: Message) -> Iterable[Message]:
         """Acts on a message and returns any replies; ValueError refuses it."""
@@ -131,13 +194,14 @@ class Client(Party, abc.ABC):
         [Message(client 0 -> server 0, upload, 34 bytes)]
     """
 
+    # The network sets this before the upload of an attacker.
+    _cheat: Cheat | None = None
+    # Whether `upload` acts on `Cheat.SHARES`. If not, it is given noise to upload.
+    _forges_shares = False
+
     @abc.abstractmethod
     def upload(self, vector: Vector) -> Sequence[Message]:
         """Returns one upload message for each server, to be sent in this order."""
-
-    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> Sequence[Message]:
-        """Like ``upload``, for an attacker. Shares that do not fit add up to noise."""
-        return self.upload(self._junk() if cheat is Cheat.SHARES else vector)
 
     def _junk(self, purpose: str = "") -> Vector:
         """Returns noise that is no secret, so that an attacked run can be repeated."""
@@ -172,19 +236,22 @@ class Server(Party):
         ({2}, [4, 7])
     """
 
+    # The network sets this on the coordinator, if `total` may do its work elsewhere.
+    _spread: Spread | None = None
+
     def __init__(self, round: Round, name: str) -> None:
         super().__init__(round, name)
         self._start_empty()
 
     def _start_empty(self) -> None:
         self.contributors: set[int] = set()
-        self._sums: list[Array] = []
+        self._sums: list[Array] = []  # One for each block of the layout.
         self._pending: dict[str, Vector] = {}
 
     def read_upload(self, message: Message) -> Vector:
         """Returns the vector to add for an upload; ValueError refuses it.
 
-        It runs on a copy of the server, so it must change nothing.
+        It runs on a fork of the server, so it must change nothing.
         """
         return self.round.layout.unpack(message.body)
 
@@ -193,40 +260,32 @@ class Server(Party):
         return ()
 
     def begin_check(self, client: int) -> Iterable[Message]:
-        """If the protocol ``checks_uploads``: opens the "verify" phase for one upload.
+        """Return the messages that open the "verify" phase for one upload.
 
-        It runs once every server has accepted that upload, on a copy of the server.
-        The servers then reply to each other until all are silent.
+        It is called only if the protocol ``checks_uploads``, once every server has
+        accepted that upload, and on a fork of the server. The servers then reply to
+        each other until all are silent.
         """
         return ()
 
     def verdict(self, client: int) -> bool | None:
-        """After that exchange: whether the upload is valid, or None if unknown."""
+        """Return whether the upload just checked is valid, or None if unknown."""
         return True
 
-    def _open_check(self, client: int) -> list[Message]:
-        """Calls ``begin_check``, and lets each server be heard once more."""
-        self._heard.difference_update((name, VERIFY) for name in self.round.servers)
-        return list(self.begin_check(client))
-
     def quorum(self) -> Sequence[str]:
-        """On the coordinator, after set-up: the servers that take uploads."""
+        """Return the servers that take uploads. Only the coordinator is asked."""
         return self.round.servers
 
     def total(self) -> Vector:
-        """On the coordinator, after the last phase: the sum of the inputs."""
+        """Return the sum of the inputs. The coordinator is asked, at the very end."""
         return self.sum
-
-    def _total_through(self, spread: Spread) -> Vector:
-        """Like ``total``, with any heavy work done through ``spread``."""
-        return self.total()
 
     @property
     def sum(self) -> Vector:
-        layout = self.round.layout
-        return layout.from_blocks(
-            self._sums or [np.zeros_like(block.empty()) for block in layout.blocks]
-        )
+        """The sum of the uploads that this server has added."""
+        if not self._sums:
+            return self.round.layout.zeros()
+        return self.round.layout.from_blocks(self._sums)
 
     def _dispatch(self, message: Message) -> Iterable[Message]:
         if message.phase != UPLOAD:
@@ -238,6 +297,7 @@ class Server(Party):
         """Adds a client's accepted upload to the sum, for good."""
         self._add(self._pending.pop(wire.client_name(client)))
         self.contributors.add(client)
+        self._end_check()
 
     def _commit_many(
         self, clients: Iterable[int], total: Vector, digest: bytes
@@ -249,9 +309,15 @@ class Server(Party):
     def discard(self, client: int) -> None:
         """Forgets an upload that not every server accepted."""
         self._pending.pop(wire.client_name(client), None)
+        self._end_check()
+
+    def _end_check(self) -> None:
+        """Let the servers be heard again: each upload has its own "verify" phase."""
+        if self.round.protocol.checks_uploads:
+            self._heard.difference_update((name, VERIFY) for name in self.round.servers)
 
     def fork(self) -> Server:
-        """Returns a copy with an empty sum, to take one batch of uploads."""
+        """Returns a copy with an empty sum, to take one group's uploads."""
         fork = copy.copy(self)
         fork._start_empty()
         fork._heard = set()

@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from tff_secagg.crypto import field
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.bulk import Bulk
 from tff_secagg.protocols.costs import Cost, PhaseCost
 from tff_secagg.protocols.layout import Layout, Vector
 from tff_secagg.protocols.parties import Cheat, Client, Server
 from tff_secagg.protocols.proven import ProvenLayout
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Segment
 from tff_secagg.protocols.wire import HEADER, UPLOAD, Message, client_name
 from tff_secagg.support.checks import flag, store
@@ -83,11 +84,10 @@ class _Client(Client):
 
 
 class _CheckedClient(Client):
-    def upload(self, vector: Vector) -> list[Message]:
-        return self._upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
+    _forges_shares = True
 
-    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
-        proof = _SOUND if cheat is Cheat.VALUES else _FORGED
+    def upload(self, vector: Vector) -> list[Message]:
+        proof = _FORGED if self._cheat in (Cheat.SHARES, Cheat.PROOF) else _SOUND
         return [self.message(self.round.servers[0], UPLOAD, vector, proof)]
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tff_secagg.crypto import field
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.field import Elements, Integers
-from tff_secagg.crypto.packing import Array
 from tff_secagg.crypto.ring import Ring
 from tff_secagg.errors import InputError
 from tff_secagg.proofs import NORM_BOUND, Statement

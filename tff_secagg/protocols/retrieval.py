@@ -18,12 +18,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.prg import Prg, new_seed
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Round
 from tff_secagg.protocols.parties import Party
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import RETRIEVE, Message, ProtocolError
 from tff_secagg.support.checks import whole_number
 

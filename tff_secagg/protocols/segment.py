@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.ring import all_within, remainder
 from tff_secagg.errors import InputError
 from tff_secagg.support.checks import store, whole_number

@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.prg import Prg
 from tff_secagg.crypto.ring import MixedRing, Ring, SplitRing, Stretch
 from tff_secagg.protocols.segment import Segment
-
-if TYPE_CHECKING:
-    from tff_secagg.protocols.layout import Layout
 
 
 class _Piece(NamedTuple):
@@ -45,6 +42,12 @@ class Block:
 
     def empty(self, *rows: int) -> Array:
         return self.ring.empty(self.size, *rows)
+
+
+class HasBlocks(Protocol):
+    """All that a vector needs of its `Layout`."""
+
+    blocks: list[Block]
 
 
 # Writes the values of each block, asked for in order, into the given array.
@@ -110,7 +113,9 @@ class Vector:
         [4, 7]
     """
 
-    def __init__(self, layout: Layout, terms: tuple[tuple[bool, Start], ...]) -> None:
+    def __init__(
+        self, layout: HasBlocks, terms: tuple[tuple[bool, Start], ...]
+    ) -> None:
         self._layout = layout
         self._terms = terms  # (whether it is added, how to start reading it)
 
@@ -170,7 +175,7 @@ class Vector:
 class Mask(Vector):
     """A seed's expansion, which is added piece by piece as it is made."""
 
-    def __init__(self, layout: Layout, seed: bytes) -> None:
+    def __init__(self, layout: HasBlocks, seed: bytes) -> None:
         super().__init__(layout, ((True, functools.partial(Prg, seed)),))
         self._seed = seed
 
@@ -183,7 +188,7 @@ class Mask(Vector):
 class PackedVector(Vector):
     """A vector that arrived as bytes, and can be added straight from them."""
 
-    def __init__(self, layout: Layout, data: memoryview, read: _Reader) -> None:
+    def __init__(self, layout: HasBlocks, data: memoryview, read: _Reader) -> None:
         super().__init__(layout, ((True, lambda: read),))
         self._data, self._read = data, read
 

@@ -7,14 +7,15 @@ nothing is allocated by it.
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
+import io
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import SecAggError
 from tff_secagg.support import memory
 
@@ -23,22 +24,13 @@ SESSION_BYTES = 14
 DIGEST_BYTES = 32
 # A size that is a multiple of 8 keeps bodies aligned.
 HEADER = struct.Struct(f"<BB{SESSION_BYTES}sIIQ")
-SENDER = slice(16, 20)  # Its place in a header.
+SENDER = slice(16, 20)  # Where a header holds the sender.
 BROADCAST, UPLOAD, VERIFY, RETRIEVE = "broadcast", "upload", "verify", "retrieve"
 COLLECTOR = "collector"
 MAY_BE_KNOWN = (
     "The sum may be known: servers, alone or with others, may hold enough to finish it."
 )
 _FIRST_SERVER = 2**31
-
-# Python's C interface lets the maker of a bytes object fill it in before sharing it.
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
-_view_of = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t, ctypes.c_int
-)(("PyMemoryView_FromMemory", ctypes.pythonapi))
-_WRITABLE = 0x200
 
 
 class ProtocolError(SecAggError):
@@ -55,16 +47,6 @@ class ProtocolError(SecAggError):
     Attributes:
         may_be_known: On a raised error, whether some party or coalition could finish
             the round all the same, as for ``RoundAborted``.
-
-    Example:
-        >>> import tff_secagg as sa
-        >>> vectors = [[1, 2], [3, 4], [5, 6]]
-        >>> def replay(message, forward):
-        ...     forward(message)
-        ...     forward(message)
-        >>> error = sa.secure_sum(vectors, max_input=6, hooks=[replay]).refused[0]
-        >>> print(error)
-        client 0, upload phase: server 1 refused its message because it is a replay.
     """
 
     may_be_known: bool = False
@@ -113,16 +95,27 @@ class Message:
         return f"Message({route}, {self.phase}, {len(self.payload)} bytes)"
 
 
-def unwritten_bytes(size: int) -> tuple[bytes, memoryview]:
-    """Returns new bytes, and a view to fill them through while holding on to them.
+def filled_bytes(
+    count: int, size: int, fill: Callable[[list[Array]], None]
+) -> list[bytes]:
+    """Return ``count`` payloads, which ``fill`` writes as arrays of ``size`` bytes.
 
-    Zeroing or copying a long message would keep all other threads waiting.
+    Copying a long payload would take a tenth of an upload's time, and keep all other
+    threads waiting. A ``BytesIO`` hands over its bytes without a copy, provided that
+    ``fill`` has kept no view of them.
     """
-    payload = _new_bytes(None, size)
-    view = _view_of(payload, size, _WRITABLE)
-    if size > memory.LARGEST_REUSED_BYTES:
-        memory.ask_for_huge_pages(view)
-    return payload, view
+    buffers = [io.BytesIO(bytes(size)) for _ in range(count)]
+    # Only arrays are handed out. A memoryview that a traceback kept alive could be
+    # garbage-collected after its BytesIO, which Python reports as an error.
+    fill([_writable(buffer) for buffer in buffers])
+    return [buffer.getvalue() for buffer in buffers]
+
+
+def _writable(buffer: io.BytesIO) -> Array:
+    array = np.frombuffer(buffer.getbuffer(), np.uint8)
+    if len(array) > memory.LARGEST_REUSED_BYTES:
+        memory.ask_for_huge_pages(array.data)
+    return array
 
 
 def client_name(position: int) -> str:
@@ -141,16 +134,19 @@ def client_position(party: str) -> int | None:
 
 @functools.lru_cache(maxsize=4096)
 def address(party: str) -> int:
-    """The number that stands for a party in a header."""
+    """Return the number that stands for a party in a header."""
     if party == COLLECTOR:
         return 2**32 - 1
     role, _, number = party.partition(" ")
     if role not in ("client", "server") or not number.isdecimal():
         raise ValueError(f"there is no party called {party!r}")
-    return int(number) + (_FIRST_SERVER if role == "server" else 0)
+    if role == "server":
+        return _FIRST_SERVER + int(number)
+    return int(number)
 
 
 def subset_size(universe: int) -> int:
+    """Return the bytes that ``pack_subset`` takes for so many candidates."""
     return (universe + 7) // 8
 
 
@@ -169,5 +165,6 @@ def unpack_subset(data: memoryview, universe: Sequence[int]) -> list[int]:
 
 
 def expect_size(data: memoryview, size: int) -> None:
+    """Refuse a message, by ValueError, unless this part of it has ``size`` bytes."""
     if len(data) != size:
         raise ValueError(f"it has {len(data)} bytes where {size} are expected")

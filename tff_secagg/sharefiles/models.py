@@ -22,11 +22,6 @@ PathLike = str | os.PathLike[str]
 Model = PathLike | Mapping[str, ArrayLike] | Sequence[ArrayLike]
 
 _MAX_VALUES = 2**30
-_SAFETENSORS_DTYPES = {
-    "BOOL": "?",
-    **{f"{kind}{8 * n}": f"<{kind.lower()}{n}" for kind in "UI" for n in (1, 2, 4, 8)},
-    **{f"F{8 * n}": f"<f{n}" for n in (2, 4, 8)},
-}
 
 
 def is_weight_list(model: object) -> TypeGuard[Sequence[ArrayLike]]:
@@ -86,23 +81,28 @@ def _read_file(path: Path) -> dict[str, Array]:
     if _is_npz(path):
         return read_npz(path, max_values=_MAX_VALUES)
     try:
-        tensors = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        return _read_safetensors(path)
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is truncated, damaged or not a safetensors file ({error})."
         ) from None
-    return {name: _from_safetensor(path, name, tensor) for name, tensor in tensors}
 
 
-def _from_safetensor(path: Path, name: str, tensor: Mapping[str, Any]) -> Array:
-    flat: Array
-    if tensor["dtype"] == "BF16":  # The top half of a float32; NumPy has no such type.
-        flat = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
-    elif tensor["dtype"] in _SAFETENSORS_DTYPES:
-        flat = np.frombuffer(tensor["data"], _SAFETENSORS_DTYPES[tensor["dtype"]])
-    else:
-        raise InputError(f"{path}: layer {name!r} has the type {tensor['dtype']}.")
-    return flat.reshape(tensor["shape"])
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    import ml_dtypes  # noqa: F401 - importing it teaches NumPy the type "bfloat16"
+
+    path.open("rb").close()  # The errors of safetensors for a bad path lack its name.
+    layers = {}
+    with safetensors.safe_open(path, framework="np") as file:
+        for name in file.keys():  # noqa: SIM118 - it is no mapping
+            try:
+                layers[name] = file.get_tensor(name)
+            except (AttributeError, TypeError):  # NumPy has no such type.
+                dtype = file.get_slice(name).get_dtype()
+                raise InputError(
+                    f"{path}: layer {name!r} has the type {dtype}."
+                ) from None
+    return layers
 
 
 def _as_array(layer: object, source: str, name: str) -> Array:

@@ -28,12 +28,21 @@ Varying: TypeAlias = ByClient | Distribution
 
 
 class Links(NamedTuple):
-    """For each client: its bytes a second each way, and its seconds."""
+    """The fields of `Link`, each as an array with an entry for every client."""
 
     uplink: Floats
     downlink: Floats
     latency: Floats
     compute: Floats
+
+
+class Link(NamedTuple):
+    """One client's speeds in bytes a second, and its delays in seconds."""
+
+    uplink: float
+    downlink: float
+    latency: float
+    compute: float
 
 
 def _speed(name: str, value: object) -> float:

@@ -1,94 +1,129 @@
-"""When each message of one phase arrives, counted from the phase's start."""
+"""When each message of one phase arrives, counted from the phase's start.
+
+There is no event queue. Each client has its own link to the servers, so the clock only
+keeps three moments for each client, in `Progress`, and moves them on as the channel
+reports each message. A message takes its link's latency plus its size over the speed,
+and a client's messages in one direction go back to back.
+
+In a set-up or closing phase the whole cohort moves in step: the servers reply only once
+a wave of messages is in. In the upload phase no client waits for another, so a cohort
+can be split into groups in any way, each with its own `UploadClock`, and the times come
+out the same.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from tff_secagg.network.clock.links import Network
+from tff_secagg.network.clock.links import Link, Network
 from tff_secagg.protocols.wire import RETRIEVE, Message
 
-# Indices into a client's progress: when its last download arrived, when it last had
-# something to send, when its last upload arrived, and the work that it has yet to do.
-DOWN, READY, UP, _WORK = range(4)
+
+class Progress:
+    """How far one client has got, in seconds from the start of the phase.
+
+    Attributes:
+        downloaded: When its latest download arrived.
+        ready: When it last had something to send.
+        uploaded: When its latest upload arrived.
+        work_left: How long it must still compute before it can send.
+    """
+
+    __slots__ = ("downloaded", "ready", "uploaded", "work_left")
+
+    def __init__(self, work: float) -> None:
+        self.downloaded = self.ready = self.uploaded = 0.0
+        self.work_left = work
 
 
 class PhaseClock:
-    """The time of each client in one phase, or in one batch of the upload.
-
-    In a batch, no client's time depends on another's. So it does not matter how a
-    cohort is split. It can be pickled.
+    """The time of each client in a set-up or closing phase. It can be pickled.
 
     Args:
         network: The conditions.
-        links: By name, each client's uplink, downlink, latency and compute time.
-        work: The seconds of a client's cryptography.
-        computes: Whether clients also do their own work in this phase.
+        links: Each client's link, by name.
+        work: The seconds that a client's cryptography takes in this phase.
 
     Attributes:
         progress: By name, the times of each client that took part.
         late: The clients that missed the deadline.
         asked: The clients that were sent something, or would have been.
         heard: The clients whose answer arrived.
-        waves: The bytes between servers, by how many replies deep they are.
-        wave: That depth now.
-        departure: When the servers' next messages leave.
+        waves: The bytes that servers sent each other in each wave, numbered from 0.
+        next_departure: When the servers' next messages leave.
     """
 
     def __init__(
-        self,
-        network: Network,
-        links: Mapping[str, Sequence[float]],
-        work: float,
-        computes: bool,
+        self, network: Network, links: Mapping[str, Link], work: float
     ) -> None:
-        self._network, self._links = network, links
-        self._work, self._computes = work, computes
+        self._network, self._links, self._work = network, links, work
         self._deadline = network.deadline or math.inf
-        self.progress: dict[str, list[float]] = {}
+        self._wave = 0
+        self.progress: dict[str, Progress] = {}
         self.late: set[str] = set()
         self.asked: set[str] = set()
         self.heard: set[str] = set()
         self.waves: Counter[int] = Counter()
-        self.wave = 0
-        self.departure = 0.0
+        self.next_departure = 0.0
 
     def admit(self, sender: str, recipient: str, phase: str, size: int) -> bool:
-        """Moves time on for a message. Returns whether it arrives by the deadline."""
-        leaves = self.departure
-        if link := self._links.get(sender):
+        """Move time on for a message. Return whether it arrives by the deadline."""
+        leaves_server = self.next_departure
+        # Only clients have links. This runs for every message, so it compares floats
+        # with `if`, which is several times faster than calling `max`.
+        if up := self._links.get(sender):
             times = self.progress.get(sender) or self._start(sender)
-            ready = times[DOWN] if times[DOWN] > times[READY] else times[READY]
-            if phase != RETRIEVE:  # A client fetches its slices, then works.
-                ready += times[_WORK]
-                times[_WORK] = 0.0
-            times[READY] = ready
-            start = ready + link[2]
-            times[UP] = (start if start > times[UP] else times[UP]) + size / link[0]
-            if times[UP] > self._deadline or sender in self.late:
+            if times.downloaded > times.ready:
+                times.ready = times.downloaded
+            if phase != RETRIEVE:  # A client fetches its slices first, and then works.
+                times.ready += times.work_left
+                times.work_left = 0.0
+            start = times.ready + up.latency
+            if times.uploaded > start:  # The message before this one is still going.
+                start = times.uploaded
+            times.uploaded = start + size / up.uplink
+            if times.uploaded > self._deadline or sender in self.late:
                 self.late.add(sender)
                 return False
-            leaves = times[UP]  # Servers relay what is meant for another client.
-        if onward := self._links.get(recipient):
+            leaves_server = times.uploaded  # If it is for a client, servers relay it.
+        if down := self._links.get(recipient):
             times = self.progress.get(recipient) or self._start(recipient)
-            start = max(times[DOWN], max(leaves, times[UP]) + onward[2])
-            times[DOWN] = start + size / onward[1]
-            return self._in_time(recipient, times[DOWN])
-        if not link:
-            self.waves[self.wave] += size
+            first_byte = max(leaves_server, times.uploaded) + down.latency
+            times.downloaded = max(times.downloaded, first_byte) + size / down.downlink
+            return self._in_time(recipient, times.downloaded)
+        if not up:
+            self.waves[self._wave] += size
         return True
 
     def finish_work(self, client: str) -> bool:
-        """For a client with nothing to send: whether its work ends by the deadline."""
+        """Let a client with nothing to send work. Return whether it ends in time."""
         times = self.progress.get(client) or self._start(client)
-        times[READY] = max(times[READY], times[DOWN]) + times[_WORK]
-        times[_WORK] = 0.0
-        return self._in_time(client, times[READY])
+        times.ready = max(times.ready, times.downloaded) + times.work_left
+        times.work_left = 0.0
+        return self._in_time(client, times.ready)
 
-    def _start(self, client: str) -> list[float]:
-        work = self._work + self._links[client][3] * self._computes
-        times = self.progress[client] = [0.0, 0.0, 0.0, work]
+    def heard_from(self, clients: Iterable[str]) -> None:
+        """Note that the servers need not wait for these clients any longer."""
+        self.heard.update(clients)
+
+    def end_wave(self, sent: Iterable[Message], arrived: Iterable[Message]) -> None:
+        """Wait until a whole wave of messages is in, when the servers can reply."""
+        self.asked.update(m.recipient for m in sent if m.recipient in self._links)
+        senders = {m.sender for m in arrived}.intersection(self.progress) - self.late
+        self.heard_from(senders)
+        between_servers = self._network._wave_seconds(self.waves[self._wave])
+        arrivals = [self.progress[client].uploaded for client in senders]
+        self.next_departure = max([self.next_departure + between_servers, *arrivals])
+        self._wave += 1
+
+    def end_conversation(self) -> None:
+        """Number the next conversation's waves from 0."""
+        self._wave = 0
+
+    def _start(self, client: str) -> Progress:
+        times = self.progress[client] = Progress(self._work)
         return times
 
     def _in_time(self, client: str, moment: float) -> bool:
@@ -96,19 +131,26 @@ class PhaseClock:
             self.late.add(client)
         return client not in self.late
 
-    def end_wave(self, sent: Iterable[Message], arrived: Iterable[Message]) -> None:
-        """Outside the upload: servers reply once a whole wave of messages is in."""
-        links = self._links
-        self.asked.update(m.recipient for m in sent if m.recipient in links)
-        senders = {m.sender for m in arrived}.intersection(self.progress) - self.late
-        self.heard |= senders
-        between = self.departure + self._network._wave_seconds(self.waves[self.wave])
-        self.departure = max([between, *(self.progress[c][UP] for c in senders)])
-        self.wave += 1
 
-    def merge(self, batch: PhaseClock) -> None:
-        """Takes over the times of a batch's clients."""
-        self.progress.update(batch.progress)
-        self.late |= batch.late
-        self.heard |= batch.heard
-        self.waves.update(batch.waves)
+class UploadClock(PhaseClock):
+    """The time of some clients in the upload phase, where they also compute.
+
+    Servers check each upload in a conversation of its own. The clock adds up the first
+    waves of all those checks, then the second waves and so on, as if the servers
+    checked all uploads together after the last one.
+    """
+
+    def end_wave(self, sent: Iterable[Message], arrived: Iterable[Message]) -> None:
+        self._wave += 1  # Nobody waits for the wave: each client has its own time.
+
+    def merge(self, group: PhaseClock) -> None:
+        """Take over the times of a group's clients."""
+        self.progress.update(group.progress)
+        self.late |= group.late
+        self.heard |= group.heard
+        self.waves.update(group.waves)
+
+    def _start(self, client: str) -> Progress:
+        work = self._work + self._links[client].compute
+        times = self.progress[client] = Progress(work)
+        return times

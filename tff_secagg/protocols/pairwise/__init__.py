@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.costs import Cost, PhaseCost, Work
 from tff_secagg.protocols.pairwise import common
 from tff_secagg.protocols.pairwise.client import PairwiseClient
 from tff_secagg.protocols.pairwise.graph import Neighbourhood, part_of, size_graph
 from tff_secagg.protocols.pairwise.server import PairwiseServer
 from tff_secagg.protocols.parties import Client, Server
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Segment
 from tff_secagg.support import limits
 from tff_secagg.support.checks import flag, fraction, store, whole_number

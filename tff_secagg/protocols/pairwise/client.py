@@ -8,7 +8,6 @@ from tff_secagg.crypto import keys, shamir
 from tff_secagg.crypto.prg import new_seed
 from tff_secagg.crypto.ring import Ring
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Round
 from tff_secagg.protocols.binding import BoundClient
 from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.pairwise import common
@@ -21,6 +20,7 @@ from tff_secagg.protocols.pairwise.common import (
     UNMASK,
 )
 from tff_secagg.protocols.pairwise.graph import Neighbourhood
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError, client_name
 
 _NEXT = {ADVERTISE: SHARE, SHARE: DELIVER, DELIVER: UPLOAD, UNMASK: None}

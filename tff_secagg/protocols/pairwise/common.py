@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 
 from tff_secagg.crypto import keys
-from tff_secagg.protocols.base import Round
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import client_name
 
 ADVERTISE, SHARE, DELIVER, UNMASK = "advertise", "share", "deliver", "unmask"

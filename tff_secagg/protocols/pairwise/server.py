@@ -11,7 +11,6 @@ from tff_secagg.crypto import keys
 from tff_secagg.crypto.prg import new_seed
 from tff_secagg.errors import RoundAborted
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Round
 from tff_secagg.protocols.binding import BoundServer
 from tff_secagg.protocols.layout import Vector
 from tff_secagg.protocols.pairwise import common, unmasking
@@ -25,7 +24,8 @@ from tff_secagg.protocols.pairwise.common import (
     UNMASK,
 )
 from tff_secagg.protocols.pairwise.graph import ClientRing, Neighbourhood
-from tff_secagg.protocols.parties import Server, Spread, in_groups
+from tff_secagg.protocols.parties import Server, in_groups
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError, client_name
 
 _MOST_TASKS = 16  # Each sends a whole vector back.
@@ -162,12 +162,11 @@ class PairwiseServer(BoundServer):
             self._revealed.setdefault(owner, {})[client] = share
 
     def total(self) -> Vector:
-        return self.sum.masked(unmasking.seeds(self.round, self._owners()))
-
-    def _total_through(self, spread: Spread) -> Vector:
+        if self._spread is None:
+            return self.sum.masked(unmasking.seeds(self.round, self._owners()))
         task = functools.partial(unmasking.packed_masks, self.round)
         total = self.sum
-        for answer in spread(task, in_groups(self._owners(), _MOST_TASKS)):
+        for answer in self._spread(task, in_groups(self._owners(), _MOST_TASKS)):
             if isinstance(answer, ProtocolError):
                 raise answer
             total += self.round.layout.unpack(memoryview(answer))

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_secagg.crypto import shamir
-from tff_secagg.protocols.base import Round
 from tff_secagg.protocols.pairwise import common
-from tff_secagg.protocols.parties import Server
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import ProtocolError, client_name
 
 
@@ -49,7 +48,7 @@ def seeds(round: Round, owners: Iterable[Owner]) -> Iterator[tuple[bool, bytes]]
 def packed_masks(round: Round, owners: Iterable[Owner]) -> bytes | ProtocolError:
     """Returns what takes these clients' masks off. Dask would log a raised error."""
     try:
-        masks = Server(round, "").sum.masked(seeds(round, owners))
+        masks = round.layout.zeros().masked(seeds(round, owners))
     except ProtocolError as error:
         return error
     return b"".join(part.data for part in masks.pack())

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Round
 from tff_secagg.protocols.binding import MIXED, BoundServer
 from tff_secagg.protocols.costs import PhaseCost
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import HEADER, Message
 
 RELEASE = "release"

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError
 from tff_secagg.network.clock.timeline import Timeline
-from tff_secagg.network.traffic import Traffic
-from tff_secagg.network.transcript import Transcript
+from tff_secagg.network.reports.traffic import Traffic
+from tff_secagg.network.reports.transcript import Transcript
 from tff_secagg.protocols import Protocol, ProtocolError
 from tff_secagg.support.checks import store
 from tff_secagg.support.text_tables import html_table, text_table

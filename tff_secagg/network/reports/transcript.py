@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError
-from tff_secagg.protocols import Message, ProtocolError, Round
+from tff_secagg.protocols import Message, Protocol, ProtocolError, Round
 from tff_secagg.protocols.wire import UPLOAD, client_position
 from tff_secagg.support.text_tables import html_table, text_table
 
@@ -107,6 +107,7 @@ class Transcript(Sequence[Message]):
             raise InputError(
                 f"Uploads go to {', '.join(round.servers)}, not {server!r}."
             )
+        assert isinstance(round.protocol, Protocol)
         reader = round.protocol.server(round, server)
         vectors: dict[int, Array] = {}
         for its_round, message in self.view(server)._entries:

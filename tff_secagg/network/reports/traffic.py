@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.network.channel import Record
-from tff_secagg.protocols import Round
+from tff_secagg.protocols import Protocol, Round
 from tff_secagg.protocols.wire import UPLOAD, VERIFY, client_name, client_position
 from tff_secagg.support.text_tables import html_table, text_table
 
@@ -81,7 +81,7 @@ class Traffic:
         self.tensors = tuple(tensors)
 
     @classmethod
-    def _of_round(cls, round: Round, record: Record) -> Traffic:
+    def _of_round(cls, protocol: Protocol, round: Round, record: Record) -> Traffic:
         clients = max(round.clients, default=-1) + 1
         counts: dict[tuple[str, str], Array] = {}
         servers = {}
@@ -100,15 +100,15 @@ class Traffic:
                 s.name,
                 "upload",
                 s.size,
-                round.protocol._segment_bytes(s, moduli),
+                protocol._segment_bytes(s, moduli),
                 s.size * (s.clear_bytes or (s.largest.bit_length() + 7) // 8),
             )
             for s, moduli in zip(layout.segments, layout.moduli, strict=True)
         ]
         columns = [(*key, _Column(column)) for key, column in counts.items()]
         used = dict.fromkeys(phase for _, phase in (*record.sent, *record.received))
-        late = (UPLOAD, *[VERIFY] * round.protocol.checks_uploads)
-        late += round.protocol.closing_phases
+        late = (UPLOAD, *[VERIFY] * protocol.checks_uploads)
+        late += protocol.closing_phases
         phases = [p for p in used if p not in late] + [p for p in late if p in used]
         return cls(clients, phases, columns, servers, tensors)
 

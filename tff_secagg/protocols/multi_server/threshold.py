@@ -9,15 +9,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tff_secagg.crypto import shamir
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.binding import BoundClient
 from tff_secagg.protocols.costs import Cost, PhaseCost
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.multi_server.release import RELEASE, ShareHolder, release_step
 from tff_secagg.protocols.parties import Cheat, Client, Server
-from tff_secagg.protocols.release import RELEASE, ShareHolder, release_step
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Segment
 from tff_secagg.protocols.wire import COLLECTOR, HEADER, UPLOAD, Message, ProtocolError
 from tff_secagg.support import limits
@@ -106,23 +107,24 @@ class Threshold(Protocol):
 
 
 class _Client(BoundClient):
+    _forges_shares = True
+
     def upload(self, vector: Vector) -> list[Message]:
         servers, threshold = self.round.servers, self.round.protocol.servers_needed
-        size = self.round.layout.packed_size
-        started = {name: self._start_payload(name, UPLOAD, size) for name in servers}
-        for block, values in vector.blocks():
-            shares = shamir.split(values, len(servers), threshold, block.ring.modulus)
-            for (_, body), share in zip(started.values(), shares, strict=True):
-                block.ring.pack_into(share, np.asarray(body[block.packed]))
-        return [
-            Message(self.name, server, UPLOAD, payload)
-            for server, (payload, _) in started.items()
-        ]
+        if self._cheat is Cheat.SHARES:
+            return [self.message(name, UPLOAD, self._junk(name)) for name in servers]
 
-    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
-        if cheat is not Cheat.SHARES:
-            return self.upload(vector)
-        return [self.message(s, UPLOAD, self._junk(s)) for s in self.round.servers]
+        def write_shares(*bodies: Array) -> None:
+            for block, values in vector.blocks():
+                ring = block.ring
+                shares = shamir.split(
+                    values, len(servers), threshold, ring.modulus, ring.length
+                )
+                for body, share in zip(bodies, shares, strict=True):
+                    ring.pack_into(share, body[block.packed])
+
+        size = self.round.layout.packed_size
+        return self._written_messages(servers, UPLOAD, size, write_shares)
 
 
 class _Holder(ShareHolder):

@@ -12,18 +12,23 @@ from tff_secagg import proofs
 from tff_secagg.crypto import field
 from tff_secagg.proofs.xof import SEED_BYTES
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.binding import BoundClient, BoundServer
 from tff_secagg.protocols.costs import Cost, PhaseCost, Work
 from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.multi_server.release import (
+    RELEASE,
+    Leader,
+    ShareHolder,
+    release_step,
+)
 from tff_secagg.protocols.parties import Cheat, Client, Server
 from tff_secagg.protocols.proven import (
     ProvenLayout,
     range_bits,
     statement_of,
-    weighted_update,
 )
-from tff_secagg.protocols.release import RELEASE, Leader, ShareHolder, release_step
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Role, Segment
 from tff_secagg.protocols.wire import HEADER, UPLOAD, VERIFY, Message
 from tff_secagg.support import limits
@@ -93,10 +98,6 @@ class Verified(Protocol):
         elements = segment.size if segment.role is Role.UPDATE else range_bits(segment)
         return elements * field.ELEMENT_BYTES
 
-    def cost(self, packed: int, clients: int) -> Cost:
-        """Predicts what a round sends, for a weighted update of ``packed`` bytes."""
-        return self._cost_of(weighted_update(packed // field.ELEMENT_BYTES), clients)
-
     def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
         sizes = proofs.sizes(statement_of(segments, clients, self.servers))
         helpers, about = self.servers - 1, HEADER.size + _ABOUT.size
@@ -142,16 +143,18 @@ def _off_by_one(share: bytes, index: int) -> bytes:
 
 
 class _Client(BoundClient):
-    def upload(self, vector: Vector) -> list[Message]:
-        return self._upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
+    _forges_shares = True
 
-    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
+    def upload(self, vector: Vector) -> list[Message]:
         layout, nonce = _layout(self.round), _nonce(self.round, self.name, self.digest)
         # The layout has checked an honest client's claim already.
         upload = proofs.shard(layout.statement, layout.claim(vector), nonce, cheat=True)
         shares = list(upload.shares)
-        if cheat is not Cheat.VALUES:  # The input comes first, and the proofs last.
-            shares[0] = _off_by_one(shares[0], 0 if cheat is Cheat.SHARES else -1)
+        # In the leader's share, the input comes first and the proofs last.
+        if self._cheat is Cheat.SHARES:
+            shares[0] = _off_by_one(shares[0], 0)
+        elif self._cheat is Cheat.PROOF:
+            shares[0] = _off_by_one(shares[0], -1)
         leader, *helpers = (
             self.message(server, UPLOAD, upload.public, share)
             for server, share in zip(self.round.servers, shares, strict=True)

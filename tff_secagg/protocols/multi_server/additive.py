@@ -8,16 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.prg import SEED_BYTES, new_seed
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.binding import BoundClient
 from tff_secagg.protocols.bulk import Bulk, Rows
 from tff_secagg.protocols.costs import Cost, PhaseCost
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.multi_server.release import (
+    RELEASE,
+    Leader,
+    ShareHolder,
+    release_step,
+)
 from tff_secagg.protocols.parties import Client, Server
-from tff_secagg.protocols.release import RELEASE, Leader, ShareHolder, release_step
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import HEADER, UPLOAD, Message
 from tff_secagg.support import limits
 from tff_secagg.support.checks import store, whole_number

@@ -1,0 +1,1 @@
+"""What a finished round shows: its report, its traffic and its transcript."""

@@ -1,0 +1,1 @@
+"""The protocols in which clients split their inputs between several servers."""
