@@ -2,6 +2,9 @@
 
 An element is a uint64 below q. Because 2⁶⁴ = 2³² − 1 and 2⁹⁶ = −1 in this field, a
 wide product reduces with a few shifts and additions.
+
+NumPy has no 128-bit integers. So a product is computed from its factors' 32-bit
+*halves*, or in `matmul` from 16-bit *limbs*, and then put together by those two rules.
 """
 
 from __future__ import annotations
@@ -28,17 +31,17 @@ _LONGEST_PRODUCT = 2**26  # Beyond this, sums of products of limbs overflow an i
 
 
 def elements(*values: int) -> Elements:
-    """Returns Python integers of any size or sign as elements."""
+    """Return Python integers of any size or sign as elements."""
     return np.array([value % MODULUS for value in values], np.uint64)
 
 
 def from_signed(values: Integers) -> Elements:
-    """Returns the elements that these integers are congruent to."""
+    """Return the elements that these integers are congruent to."""
     return _shift_upper_half(values.view(np.uint64), 2**63 - 1, MODULUS)
 
 
 def to_signed(values: Elements) -> Integers:
-    """Returns the integer nearest to zero that each element is congruent to."""
+    """Return the integer nearest to zero that each element is congruent to."""
     return _shift_upper_half(values, MODULUS // 2, 2**64 - MODULUS).view(np.int64)
 
 
@@ -51,7 +54,7 @@ def _shift_upper_half(values: Elements, above: int, by: int) -> Elements:
 
 
 def subtract(left: Elements, right: Elements) -> Elements:
-    """Returns the differences."""
+    """Return the differences."""
     result: Elements = (left < right) * _Q
     result += left
     result -= right
@@ -59,32 +62,34 @@ def subtract(left: Elements, right: Elements) -> Elements:
 
 
 def add(left: Elements, right: Elements) -> Elements:
-    """Returns the sums."""
+    """Return the sums."""
     return subtract(left, _Q - right)
 
 
 def accumulate(total: Elements, values: Elements, added: bool = True) -> None:
-    """Adds a vector, or one element, to ``total`` in place. Or else subtracts it."""
+    """Add a vector or one element to ``total``, or subtract it if not ``added``."""
     if len(values) in (1, len(total)) and (kernels := kernels_for(total, values)):
         kernels.combine(total, values, _Q, added)
+    elif added:
+        total[:] = add(total, values)
     else:
-        total[:] = (add if added else subtract)(total, values)
+        total[:] = subtract(total, values)
 
 
 def halves(values: Elements) -> tuple[Integers, Integers]:
-    """Returns the low and the high 32 bits of each value."""
+    """Return the low and the high 32 bits of each value."""
     low, high = values & np.uint64(0xFFFFFFFF), values >> np.uint64(32)
     return low.view(np.int64), high.view(np.int64)
 
 
 def from_halves(low: Integers, high: Integers) -> Elements:
-    """Returns low + 2³²·high, for integers of either sign and below 2⁶² in size."""
+    """Return low + 2³²·high, for integers of either sign and below 2⁶² in size."""
     small = low + (high >> 32) * 0xFFFFFFFF
     return add(high.view(np.uint64) << np.uint64(32), from_signed(small))
 
 
 def multiply(left: Elements, right: Elements) -> Elements:
-    """Returns the products, element by element."""
+    """Return the products, element by element."""
     a0, a1, b0, b1 = (h.view(np.uint64) for h in (*halves(left), *halves(right)))
     low, cross, other, high = map(halves, (a0 * b0, a0 * b1, a1 * b0, a1 * b1))
     at_32: Integers = low[1] + cross[0] + other[0]
@@ -93,13 +98,13 @@ def multiply(left: Elements, right: Elements) -> Elements:
 
 
 def total(values: Elements) -> int:
-    """Returns the sum of up to 2³¹ elements."""
+    """Return the sum of up to 2³¹ elements."""
     low, high = halves(values)
     return (int(low.sum()) + (int(high.sum()) << 32)) % MODULUS
 
 
 def powers(base: int, count: int) -> Elements:
-    """Returns 1, base, base² and so on, ``count`` in all."""
+    """Return 1, base, base² and so on, ``count`` in all."""
     side = math.isqrt(count) + 1
     near, far = [1], [1]
     for _ in range(side):
@@ -110,17 +115,17 @@ def powers(base: int, count: int) -> Elements:
 
 
 def root_of_unity(order: int) -> int:
-    """Returns an element whose order is this power of two, up to 2³²."""
+    """Return an element whose order is this power of two, up to 2³²."""
     return pow(_GENERATOR, (MODULUS - 1) // order, MODULUS)
 
 
 def _limbs(matrix: Elements) -> NDArray[np.uint16]:
-    """Returns a matrix with a new last axis of four 16-bit limbs, lowest first."""
+    """Return a matrix with a new last axis of four 16-bit limbs, lowest first."""
     return np.ascontiguousarray(matrix, "<u8").view("<u2").reshape(*matrix.shape, 4)
 
 
 def matmul(left: Elements, right: Elements) -> Elements:
-    """Returns the matrix product. Limbs go through float64, which has a fast one."""
+    """Return the matrix product. Limbs go through float64, which has a fast one."""
     (rows, inner), columns = left.shape, right.shape[1]
     if inner > _LONGEST_PRODUCT:
         raise ValueError(f"A product of {inner} terms is too long to be exact.")
@@ -150,12 +155,12 @@ def matmul(left: Elements, right: Elements) -> Elements:
 
 
 def to_bytes(values: Elements) -> memoryview:
-    """Returns a vector as little-endian words, without copying it if possible."""
+    """Return a vector as little-endian words, without copying it if possible."""
     return np.ascontiguousarray(values, "<u8").view(np.uint8).data
 
 
 def from_bytes(data: bytes | memoryview) -> Elements:
-    """Undoes ``to_bytes``, without a copy. Raises ValueError for any other bytes."""
+    """Undo ``to_bytes``, without a copy. Raise ValueError for any other bytes."""
     if len(data) % ELEMENT_BYTES:
         raise ValueError("it ends in the middle of a field element")
     values = np.frombuffer(data, "<u8")

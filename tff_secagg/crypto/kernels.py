@@ -1,4 +1,4 @@
-"""Loops that numba compiles. Each has a NumPy twin beside the code that calls it.
+"""Loops that numba compiles. Each caller also has NumPy code for the same job.
 
 They release the interpreter's lock, and check no index: callers pass arrays that fit.
 Import this file through ``crypto.compiled``, as numba is slow to load.
@@ -21,7 +21,7 @@ from tff_secagg.crypto.arrays import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Given = Sequence[ir.Value]
-_Instructions = tuple[object, Callable[..., object]]  # A signature, and their writer.
+_Instructions = tuple[object, Callable[..., object]]  # A signature, and what emits it.
 _32, _LOW_HALF = np.uint64(32), np.uint64(0xFFFFFFFF)
 DIGITS = 7  # So many make 3⁷ buckets, which stay in the cache.
 _PATIENCE_SECONDS = 5  # For the lock: about as long as compiling without it takes.
@@ -41,7 +41,7 @@ def kernel(function: _Function) -> _Function:
     lock, compile = Path(str(kernel.stats.cache_path), "kernels.lock"), kernel.compile
     cache = kernel._cache  # type: ignore[attr-defined]
 
-    def compile_in_turn(signature: tuple[Type, ...]) -> object:
+    def compile_under_lock(signature: tuple[Type, ...]) -> object:
         try:
             # Processes that fill numba's cache at once can mix up its entries.
             with filelock.FileLock(lock, mode=0o666, timeout=_PATIENCE_SECONDS):
@@ -54,20 +54,20 @@ def kernel(function: _Function) -> _Function:
             kernel._cache = no_cache  # type: ignore[attr-defined]
             return compile(signature)
 
-    kernel.compile = compile_in_turn  # type: ignore[method-assign,assignment]
+    kernel.compile = compile_under_lock  # type: ignore[method-assign,assignment]
     return cast(_Function, kernel)
 
 
 def _instructions(function: Callable[..., _Instructions]) -> Callable[..., np.uint64]:
-    """Lets kernels call LLVM instructions that numba would not choose by itself."""
+    """Let kernels call LLVM instructions that numba would not choose by itself."""
     return cast(Callable[..., np.uint64], intrinsic(function))
 
 
 @_instructions
 def _moved(_: object, value: Type, down: Type, mask: Type, up: Type) -> _Instructions:
-    """``(value >> down & mask) << up`` in the mask's type.
+    """Return ``(value >> down & mask) << up`` in the mask's type.
 
-    Written plainly, numba would widen it to 64 bits, and do fewer values at once.
+    Written in Python, numba would widen it to 64 bits, and do fewer values at once.
     """
 
     def write(_: object, code: ir.IRBuilder, __: object, given: _Given) -> ir.Value:
@@ -78,7 +78,7 @@ def _moved(_: object, value: Type, down: Type, mask: Type, up: Type) -> _Instruc
 
 @_instructions
 def _high_word(_: object, left: Type, right: Type) -> _Instructions:
-    """The upper 64 bits of a product."""
+    """Return the upper 64 bits of a product."""
 
     def write(_: object, code: ir.IRBuilder, __: object, given: _Given) -> ir.Value:
         wide = ir.IntType(128)
@@ -90,7 +90,7 @@ def _high_word(_: object, left: Type, right: Type) -> _Instructions:
 
 @_instructions
 def _add_halves(_: object, address: Type, value: Type) -> _Instructions:
-    """Adds a value's two halves to the two words at an address, in one step."""
+    """Add a value's two halves to the two words at an address, in one step."""
 
     def write(_: object, code: ir.IRBuilder, __: object, given: _Given) -> None:
         narrow, wide = (ir.VectorType(ir.IntType(bits), 2) for bits in (32, 64))
@@ -105,7 +105,7 @@ def _add_halves(_: object, address: Type, value: Type) -> _Instructions:
 def move_bits(
     source: Array, downs: Array, mask: int, ups: Array, target: Array, add: bool
 ) -> None:
-    """Moves bits row by row. A side with a single row takes part in every move."""
+    """Move bits row by row. A side with a single row takes part in every move."""
     for row in range(len(downs)):
         given, out = source[row % len(source)], target[row % len(target)]
         down, up = downs[row, 0], ups[row, 0]
@@ -119,7 +119,7 @@ def move_bits(
 
 @kernel
 def add_four(total: Array, masks: Array, flips: Array) -> None:
-    """Adds four rows to a total. A flip with all bits set subtracts its row."""
+    """Add four rows to a total. A flip with all bits set subtracts its row."""
     a, b, c, d = masks[0], masks[1], masks[2], masks[3]
     p, q, r, s = flips[0], flips[1], flips[2], flips[3]
     for i in range(len(total)):
@@ -128,7 +128,7 @@ def add_four(total: Array, masks: Array, flips: Array) -> None:
 
 @kernel
 def split(values: Array, low: Array, high: Array) -> None:
-    """Stores each value's low 32 bits, and those above them."""
+    """Store each value's low 32 bits, and those above them."""
     for i in range(len(values)):
         value = np.uint64(values[i])
         low[i] = value
@@ -139,7 +139,7 @@ def split(values: Array, low: Array, high: Array) -> None:
 def split_minus(
     values: Array, limit: np.uint64, low: Array, high: Array, out_low: Array
 ) -> bool:
-    """Takes split numbers from the values, into ``out_low`` and ``high``.
+    """Subtract split numbers from the values, into ``out_low`` and ``high``.
 
     Returns whether all values, read as unsigned, are at most ``limit``.
     """
@@ -157,7 +157,7 @@ def split_minus(
 def combine_split(
     low: Array, high: Array, other_low: Array, other_high: Array | None, added: bool
 ) -> None:
-    """Adds split numbers, or else subtracts them. The others may have no high half."""
+    """Add split numbers, or subtract if not ``added``. A None stands for zeros."""
     if added:
         for i in range(len(low)):
             other = other_low[i]
@@ -173,7 +173,7 @@ def combine_split(
 
 @kernel
 def combine(total: Array, values: Array, modulus: int, added: bool) -> None:
-    """Adds reduced values, or just one, to a total modulo a number. Or subtracts."""
+    """Add reduced values, or just one, to a total. Subtract if not ``added``."""
     lane, first = total.dtype.type, values[0]
     for i in range(len(total)):
         value = first if len(values) == 1 else values[i]
@@ -183,7 +183,7 @@ def combine(total: Array, values: Array, modulus: int, added: bool) -> None:
 
 @kernel
 def evaluate(secrets: Array, coefficients: Array, prime: int, shares: Array) -> None:
-    """Horner's rule at the points 1, 2 and so on, highest coefficient first.
+    """Evaluate polynomials at 1, 2 and so on by Horner's rule, highest term first.
 
     A float64 is exact while a point times the prime is below 2⁵², and divides faster.
     """
@@ -207,7 +207,7 @@ def evaluate(secrets: Array, coefficients: Array, prime: int, shares: Array) -> 
 
 @kernel
 def add_to_buckets(vector: Array, codes: Array, buckets: Array) -> None:
-    """Adds each element's two halves to the bucket that its codes name in base 3.
+    """Add each element's two halves to the bucket that its codes name in base 3.
 
     ``codes`` has a row for each of ``DIGITS`` digits, highest first, and four codes in
     a byte. The vector has four elements for each byte of a row.
@@ -232,7 +232,7 @@ def add_to_buckets(vector: Array, codes: Array, buckets: Array) -> None:
 
 @kernel
 def multiply_matrices(left: Array, right: Array, low: Array, high: Array) -> None:
-    """Writes the product in the field as low + 2³²·high."""
+    """Write the product in the field as low + 2³²·high."""
     for row in range(left.shape[0]):
         for column in range(right.shape[1]):
             at_0 = at_64 = at_128 = carries = np.uint64(0)
@@ -252,6 +252,6 @@ def multiply_matrices(left: Array, right: Array, low: Array, high: Array) -> Non
 def shift_upper_half(
     values: Array, above: np.uint64, by: np.uint64, out: Array
 ) -> None:
-    """Adds ``by``, modulo 2⁶⁴, to the values that are above ``above``."""
+    """Add ``by``, modulo 2⁶⁴, to the values that are above ``above``."""
     for i in range(len(values)):
         out[i] = values[i] + (by if values[i] > above else np.uint64(0))

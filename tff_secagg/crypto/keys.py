@@ -18,7 +18,7 @@ _SHA256 = SHA256()
 
 
 def derive(secret: bytes, context: bytes) -> bytes:
-    """Returns a 256-bit key that is independent for each ``context``."""
+    """Return a 256-bit key that is independent for each ``context``."""
     return HKDF(_SHA256, KEY_BYTES, None, context).derive(secret)
 
 
@@ -34,22 +34,22 @@ class KeyPair:
         return x25519.X25519PrivateKey.from_private_bytes(self._secret)
 
     def __getstate__(self) -> dict[str, bytes]:
-        """Lets a client travel, with no curve arithmetic where it only passes by."""
+        """Pickle only bytes. The private key is rebuilt when it is next needed."""
         return {"_secret": self._secret, "public": self.public}
 
     def agree(self, public: bytes) -> bytes:
-        """Returns the shared secret. Raises ValueError for a low-order key."""
+        """Return the shared secret. Raise ValueError for a low-order key."""
         return self._private.exchange(x25519.X25519PublicKey.from_public_bytes(public))
 
 
 def encrypt(key: bytes, plaintext: bytes, context: bytes) -> bytes:
-    """Encrypts ``plaintext``, and authenticates ``context`` with it."""
+    """Encrypt ``plaintext``, and authenticate ``context`` with it."""
     nonce = os.urandom(_NONCE_BYTES)
     return nonce + AESGCM(key).encrypt(nonce, plaintext, context)
 
 
 def decrypt(key: bytes, sealed: bytes, context: bytes) -> bytes:
-    """Undoes ``encrypt``. Raises ValueError if anything was changed."""
+    """Undo ``encrypt``. Raise ValueError if anything was changed."""
     try:
         return AESGCM(key).decrypt(
             sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], context

@@ -1,4 +1,4 @@
-"""The draws that privacy rests on. Each is keyed afresh by the operating system."""
+"""Random draws for differential privacy, each keyed afresh by the operating system."""
 
 from __future__ import annotations
 

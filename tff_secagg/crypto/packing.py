@@ -1,16 +1,20 @@
 """Packs n values of w bits into exactly ⌈n·w/8⌉ bytes.
 
-The values are cut into planes rather than shifted together one by one: first their
-low bytes, in little-endian planes of 8, 4, 2 or 1 bytes a value, then one plane for
-each of the fewer than 8 bits that remain. When n is a multiple of 64 those last bits
-go in planes of 4, 2 and 1 instead, each folded so that its rows share their bytes.
+Writing the values end to end would take a different shift for each, which NumPy cannot
+do quickly. So they are cut into *planes* instead, where a plane holds the same bits of
+every value, and is moved by one array operation. The layout is part of the wire format:
 
-Widths that nearly fill a lane, such as 28 of 32 bits, have a faster way: the last
-values are dealt out into the spare high bits of all the others.
+- First come the whole bytes, in little-endian planes of 8, 4, 2 or 1 bytes a value.
+- Each of the fewer than 8 bits that remain then gets a plane of its own. When n is a
+  multiple of 64, they go in planes of 4, 2 and 1 bits instead. Such a plane is
+  *folded*: the vector is cut into 2, 4 or 8 rows, and one byte holds a column.
+- A width that nearly fills its 32- or 64-bit *lane*, such as 28 of 32 bits, has a
+  faster layout. The last values are *dealt out* into the others' spare high bits.
+- A long vector is packed in two parts, so that the first is a multiple of 64.
 
-A long vector is packed in two parts, so that the first is a multiple of 64.
-
-Vectors lie along the last axis, so that many can be packed at once.
+`_format` describes a layout once, as a list of moves of bits. Packing runs the moves
+one way, and unpacking the other. Vectors lie along the last axis, so that many can be
+packed at once. ``part_of`` is as for ``kernels_for``.
 """
 
 from __future__ import annotations
@@ -28,7 +32,7 @@ from tff_secagg.crypto.compiled import kernels_for
 DType = np.dtype[np.generic]
 
 _BITS = (1 << np.arange(8, dtype=np.uint8))[:, None]
-_LONG = 2048  # Part of the wire format.
+_LONG = 2048  # A longer vector is packed in two parts. Part of the wire format.
 _WORTH_A_KERNEL = 1024  # The few values after the cut are left to NumPy.
 
 
@@ -42,6 +46,7 @@ class _Side(NamedTuple):
     is_shifted: bool
 
     def of(self, array: Array) -> Array:
+        """Return a view of this part of the array, cut into its rows."""
         part = array[..., self.part].view(self.dtype)
         return part.reshape(*array.shape[:-1], self.rows, -1)
 
@@ -52,11 +57,14 @@ class _Move(NamedTuple):
     values: _Side
     data: _Side
     mask: np.generic
-    shares_bytes: bool  # With an earlier move.
+    shares_bytes: bool  # Whether an earlier move has written to the same bytes.
 
 
 class _Format(NamedTuple):
-    """The moves, then the last ``bits`` of the values from ``start``, a plane each."""
+    """A layout: its moves, and then the single-bit planes that they leave out.
+
+    Those hold the top ``bits`` of the values from ``start`` on, from byte ``offset``.
+    """
 
     moves: Sequence[_Move]
     start: int
@@ -65,7 +73,7 @@ class _Format(NamedTuple):
 
 
 def pack(values: Array, width: int, out: Array, part_of: int = 0) -> None:
-    """Fills the bytes ``out`` with the low ``width`` bits of each value."""
+    """Fill the bytes ``out`` with the low ``width`` bits of each value."""
     moves, start, offset, bits = _format(values.dtype, values.shape[-1], width)
     kernels = kernels_for(values, out, part_of=part_of)
     for move in moves:
@@ -86,7 +94,7 @@ def pack(values: Array, width: int, out: Array, part_of: int = 0) -> None:
 
 
 def add_packed(total: Array, data: Array, width: int, part_of: int = 0) -> None:
-    """Adds packed values to ``total``. The bytes must be just enough."""
+    """Add packed values to ``total``. The bytes must be just enough."""
     moves, start, offset, bits = _format(total.dtype, total.shape[-1], width)
     kernels = kernels_for(total, data, part_of=part_of)
     for move in moves:
@@ -114,7 +122,9 @@ def _move(
     if kernels and given.size >= _WORTH_A_KERNEL:
         kernels.move_bits(given, old.shifts, mask, new.shifts, out, add)
         return
-    bits: Array = given >> old.shifts if old.is_shifted else given
+    bits = given
+    if old.is_shifted:
+        bits = bits >> old.shifts
     if mask.item().bit_length() < 8 * min(given.itemsize, out.itemsize):
         bits = np.bitwise_and(bits, mask)
     if new.is_shifted:
@@ -129,7 +139,9 @@ def _move(
 
 @functools.lru_cache(maxsize=1024)
 def _format(lane: DType, count: int, width: int) -> _Format:
-    cut = count - count % 64 if count > _LONG or not count % 64 else 0
+    cut = 0  # The values before it take the faster layouts.
+    if count > _LONG or not count % 64:
+        cut = count - count % 64
     spare, whole = 8 * lane.itemsize - width, width - width % 8
     if cut and 0 < spare < width and not width % spare:
         moves = _dealt(lane, cut, width)

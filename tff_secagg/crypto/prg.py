@@ -1,4 +1,9 @@
-"""The pseudorandom generator behind every mask and share: AES-256 in counter mode."""
+"""The pseudorandom generator behind every mask and share: AES-256 in counter mode.
+
+A party that holds a 32-byte seed can expand it into a mask of any length, so protocols
+send seeds where they would otherwise send vectors. A mask is never made whole: each
+chunk is added to the total while it is still in the CPU's cache.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +23,11 @@ SEED_BYTES = 32
 _ZEROS = memoryview(mmap.mmap(-1, 1 << 20, access=mmap.ACCESS_COPY))
 _FROM_ZERO = modes.CTR(bytes(16))
 _CHUNK_BYTES = 86 << 10  # A vector's chunk and four masks fit in the CPU's cache.
-_LINE_BYTES = 64  # Of the cache. Masks that start on one are read faster.
+_LINE_BYTES = 64  # A mask that starts on a cache line is read faster.
 
 
 def new_seed() -> bytes:
-    """Returns 256 bits of operating-system entropy."""
+    """Return 256 bits of operating-system entropy."""
     return os.urandom(SEED_BYTES)
 
 
@@ -35,7 +40,7 @@ class Keystream:
         self._encrypt_into = Cipher(key, start).encryptor().update_into
 
     def fill(self, out: Array) -> None:
-        """Overwrites a contiguous, flat array with the next bytes of the stream."""
+        """Overwrite a contiguous, flat array with the next bytes of the stream."""
         rest = out.data.cast("B")
         while len(rest) > len(_ZEROS):
             self._encrypt_into(_ZEROS, rest)
@@ -51,7 +56,7 @@ class Prg(Keystream):
 
 
 def fill_rows(streams: Sequence[Prg], out: Array) -> None:
-    """Does ``fill`` for each stream and its row, of at most a mebibyte."""
+    """Do ``fill`` for each stream and its row, of at most a mebibyte."""
     size, rest = out[0].nbytes, out.data.cast("B")
     if size > len(_ZEROS):
         raise ValueError(f"a row of {size} bytes is too long to fill in one step")
@@ -79,7 +84,10 @@ def add_streams(
         zeros, mask_bytes = _ZEROS[: mask.nbytes], mask.data.cast("B")
         for added, prg in streams:
             prg._encrypt_into(zeros, mask_bytes)
-            (np.add if added else np.subtract)(part, mask, part)
+            if added:
+                np.add(part, mask, part)
+            else:
+                np.subtract(part, mask, part)
 
 
 def _add_by_fours(
@@ -88,10 +96,11 @@ def _add_by_fours(
     step: int,
     add_four: Callable[[Array, Array, Array], None],
 ) -> None:
-    """Reads and writes the total only once for every four masks."""
+    """Add four masks at a time, to read and write the total a quarter as often."""
     room = np.empty(4 * _CHUNK_BYTES + _LINE_BYTES, np.uint8)
     rows = room[-room.ctypes.data % _LINE_BYTES :][: 4 * _CHUNK_BYTES].reshape(4, -1)
     masks, outs = rows.view(total.dtype), [row.data for row in rows]
+    # All ones for a mask that is subtracted, and zero for one that is added.
     flips = np.array([added - 1 for added, _ in streams]).astype(total.dtype)
     writers = [prg._encrypt_into for _, prg in streams]
     fours = [(writers[at : at + 4], flips[at:]) for at in range(0, len(streams), 4)]

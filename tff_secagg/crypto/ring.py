@@ -1,4 +1,18 @@
-"""Vectors of integers modulo any number from 1 to 2⁶⁴."""
+"""Vectors of integers modulo any number from 1 to 2⁶⁴.
+
+Masks hide a value only if they are uniform in a finite ring, so every secure sum is
+modular. Adding and packing these vectors is most of a protocol's work, and the fastest
+layout in memory depends on the modulus:
+
+- `Ring` keeps each element in a *lane* of 32 or 64 bits. It serves any modulus.
+- `SplitRing` serves long vectors of 33 to 48 bits. It keeps their low and high parts
+  apart, so that less keystream is spent on bits that are never sent.
+- `MixedRing` serves a few scalars that each have a width of their own.
+
+The choice is part of the wire format, since it fixes how a seed expands and how values
+are packed. Masks are given as pairs of a flag and a generator, where True means that
+the mask is added and False that it is subtracted.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +27,10 @@ from tff_secagg.crypto.compiled import kernels_for
 from tff_secagg.crypto.prg import Prg, add_streams, fill_rows, new_seed
 
 Packed = memoryview | Array  # Bytes, or a row of them for each vector.
-Stretch = tuple[
-    slice, Array, int
-]  # A place in a vector, its integers, and their largest.
+# A place in a vector, the integers that go there, and the largest that they may be.
+Stretch = tuple[slice, Array, int]
 
-_LARGEST = {"i": 2**63 - 1, "u": 2**64 - 1}  # So that no negative number passes.
+_LARGEST = {"i": 2**63 - 1, "u": 2**64 - 1}  # Read as unsigned, a negative is above.
 # The shortest vector that is kept in a SplitRing. Changing it changes the wire format.
 _WORTH_SPLITTING = 8192
 
@@ -42,29 +55,30 @@ class Ring:
         self.modulus = modulus
         self.length = length
         self.width = (modulus - 1).bit_length()
-        self.wraps = modulus == 1 << self.width
+        self.wraps = modulus == 1 << self.width  # Whether overflow does the reducing.
         self.dtype: np.dtype[Any] = np.dtype("<u4" if self.width <= 32 else "<u8")
         self._mask = self.dtype.type((1 << self.width) - 1)
         self._modulus = self.dtype.type(0 if self.wraps else modulus)
         self._has_spare_bit = self.width < 8 * self.dtype.itemsize
 
     def empty(self, count: int, *rows: int) -> Array:
-        """Returns room for ``count`` elements, or for so many rows of them."""
+        """Return room for ``count`` elements, or for so many rows of them."""
         return np.empty((*rows, count), self.dtype)
 
     def store(self, out: Array, where: slice, values: Array, largest: int) -> None:
-        """Puts integers from 0 to ``largest`` into a part of ``out``."""
-        fits = self.wraps or largest < self.modulus
-        out[..., where] = values if fits else remainder(values, self.modulus)
+        """Put integers from 0 to ``largest`` into a part of ``out``."""
+        if not self.wraps and largest >= self.modulus:
+            values = remainder(values, self.modulus)
+        out[..., where] = values
 
     def random(self, count: int) -> Array:
-        """Returns exactly uniform, reduced elements from fresh OS entropy."""
+        """Return exactly uniform, reduced elements from fresh OS entropy."""
         out = self.empty(count)
         self.sample(Prg(new_seed()), out)
         return self.reduce(out)
 
     def sample(self, prg: Prg, out: Array) -> None:
-        """Fills ``out`` with exactly uniform elements, by rejection where needed."""
+        """Fill ``out`` with exactly uniform elements, by rejection where needed."""
         prg.fill(out)
         if self.wraps:
             return
@@ -78,7 +92,7 @@ class Ring:
             rejected = rejected[again >= self._modulus]
 
     def sample_rows(self, prgs: Sequence[Prg], out: Array) -> None:
-        """Does ``sample`` for each generator and its row."""
+        """Do ``sample`` for each generator and its row."""
         if self.wraps:
             fill_rows(prgs, out)
             return
@@ -86,17 +100,20 @@ class Ring:
             self.sample(prg, row)
 
     def apply_masks(self, total: Array, masks: Sequence[tuple[bool, Prg]]) -> None:
-        """Adds to ``total``, or else subtracts, a sample from each generator."""
+        """Add or subtract a sample from each generator, as its flag says."""
         if self.wraps and total.dtype == self.dtype:
             add_streams(total, masks, self.length)
             return
         mask = np.empty_like(total)
         for added, prg in masks:
             self.sample(prg, mask)
-            (self.add if added else self.subtract)(total, mask)
+            if added:
+                self.add(total, mask)
+            else:
+                self.subtract(total, mask)
 
     def add(self, total: Array, values: Array) -> None:
-        """``total += values``."""
+        """Add ``values`` to ``total``, in place."""
         if self.wraps:
             total += values
         elif kernels := kernels_for(total, values, part_of=self.length):
@@ -106,10 +123,10 @@ class Ring:
             # Where the sum is below the modulus, this difference wraps and is huge.
             np.minimum(total, total - self._modulus, out=total)
         else:
-            self.subtract(total, self._modulus - values)
+            self.subtract(total, self._modulus - values)  # Adding could overflow.
 
     def subtract(self, total: Array, values: Array) -> None:
-        """``total -= values``."""
+        """Subtract ``values`` from ``total``, in place."""
         if self.wraps:
             total -= values
         elif kernels := kernels_for(total, values, part_of=self.length):
@@ -124,7 +141,7 @@ class Ring:
             total += borrowed
 
     def reduce(self, values: Array) -> Array:
-        """Returns the results of this ring's operations as integers in its range."""
+        """Return the results of this ring's operations as integers in its range."""
         if self.wraps:
             values &= self._mask
         return values
@@ -133,7 +150,7 @@ class Ring:
         return count * self.width
 
     def pack(self, values: Array) -> list[Array]:
-        """Returns buffers that, joined, hold one vector."""
+        """Return buffers that, joined, hold one vector."""
         out = np.empty((self.packed_bits(self._count(values)) + 7) // 8, np.uint8)
         self.pack_into(values, out)
         return [out]
@@ -142,23 +159,23 @@ class Ring:
         return len(values)
 
     def pack_into(self, values: Array, out: Array) -> None:
-        """Overwrites the bytes ``out``, which must be just enough."""
+        """Overwrite the bytes ``out``, which must be just enough."""
         packing.pack(values, self.width, out, self.length)
 
     def unpack(self, data: Packed, out: Array) -> None:
-        """Fills ``out`` with the numbers in ``data``, be they in the ring or not."""
+        """Fill ``out`` with the numbers in ``data``, be they in the ring or not."""
         out.fill(0)
         self.add_packed(out, data)
 
     def add_packed(self, total: Array, data: Packed) -> None:
-        """``total += `` the numbers in ``data``, with no reduction."""
+        """Add the packed numbers in ``data`` to ``total``, with no reduction."""
         packing.add_packed(total, np.asarray(data), self.width, self.length)
 
 
 class SplitRing(Ring):
     """Widths of 33 to 48 bits, kept as all the low 32 bits, then all the high ones.
 
-    Next to 64-bit lanes it takes up to 3/8 less keystream, and is nearly packed.
+    Compared with 64-bit lanes it takes up to 3/8 less keystream, and little packing.
     """
 
     WIDTHS = range(33, 49)
@@ -209,9 +226,9 @@ class SplitRing(Ring):
         )
 
     def pack_minus(self, runs: Sequence[Stretch], mask: Array, out: Array) -> bool:
-        """Packs runs of integers minus a mask in one pass, and uses up the mask.
+        """Pack runs of integers minus a mask in one pass, and use up the mask.
 
-        It is the twin of ``store``, ``subtract`` and ``pack_into``. Returns whether
+        It does what ``store``, ``subtract`` and ``pack_into`` would. It returns whether
         every integer was from 0 to its run's largest.
         """
         low, high = self._halves(mask)
@@ -244,7 +261,7 @@ class SplitRing(Ring):
         other_high: Array | None,
         added: bool,
     ) -> None:
-        """Add split numbers, or else subtract them. ``other_high`` None is zeros."""
+        """Add split numbers, or subtract if not ``added``. None stands for zeros."""
         if kernels := kernels_for(low, other_low, part_of=self.length):
             kernels.combine_split(low, high, other_low, other_high, added)
         elif added:
@@ -260,7 +277,7 @@ class SplitRing(Ring):
 
 
 def fastest_ring(modulus: int, count: int) -> Ring:
-    """Returns the ring in which to keep ``count`` elements."""
+    """Return the ring in which to keep ``count`` elements."""
     ring = Ring(modulus, count)
     if ring.wraps and ring.width in SplitRing.WIDTHS and count >= _WORTH_SPLITTING:
         return SplitRing(ring.width, count)
@@ -294,7 +311,7 @@ class MixedRing(Ring):
 
 
 def all_within(values: Array, largest: int) -> bool:
-    """Whether one or more integers all lie from 0 to ``largest``."""
+    """Return whether one or more integers all lie from 0 to ``largest``."""
     if values.dtype.kind == "i":
         # Read as unsigned, a negative number is huge: one pass checks both ends.
         largest = min(largest, (1 << 8 * values.itemsize - 1) - 1)
@@ -303,7 +320,7 @@ def all_within(values: Array, largest: int) -> bool:
 
 
 def remainder(values: Array, modulus: int) -> Array:
-    """Returns integers of any type and sign modulo ``modulus``, as ``uint64``."""
+    """Return integers of any type and sign modulo ``modulus``, as ``uint64``."""
     if modulus & (modulus - 1) == 0:
         return values.astype(np.uint64) & np.uint64(modulus - 1)
     if values.dtype.kind == "i" and modulus < 2**63:
@@ -315,7 +332,7 @@ def remainder(values: Array, modulus: int) -> Array:
 
 
 def unsigned_remainder(values: Array, modulus: int) -> Array:
-    """``values % modulus`` in the values' own type, which must hold the modulus."""
+    """Return ``values % modulus`` in their own type, which must hold the modulus."""
     # NumPy divides by a scalar several times faster than it takes a remainder.
     divisor = values.dtype.type(modulus)
     multiples = values // divisor
@@ -324,8 +341,9 @@ def unsigned_remainder(values: Array, modulus: int) -> Array:
 
 
 def from_residues(residues: Sequence[Array], moduli: Sequence[int]) -> Array:
-    """Returns the numbers with these residues modulo coprime ``moduli``.
+    """Return the numbers with these residues modulo coprime ``moduli``.
 
+    This is the Chinese remainder theorem, applied one modulus at a time.
     The result is ``uint64`` if all of them fit, and holds Python integers otherwise.
     """
     total, product = residues[0].astype(np.uint64, copy=len(moduli) > 1), moduli[0]

@@ -1,4 +1,10 @@
-"""Shamir's secret sharing of whole vectors, modulo a prime below 2³²."""
+"""Shamir's secret sharing of whole vectors, modulo a prime below 2³².
+
+Each element is the constant term of its own random polynomial of degree
+``threshold - 1``. Holder i gets the polynomials' values at the point i. Any
+``threshold`` holders can interpolate the secret, and fewer learn nothing. Shares add
+up to shares of the sum, which is what lets servers aggregate them.
+"""
 
 from __future__ import annotations
 
@@ -31,18 +37,20 @@ def split(
     coefficients = random.reshape(threshold - 1, len(secrets))
     kernels = kernels_for(secrets, random, part_of=part_of)
     if kernels and holders <= _EXACT_HOLDERS:
-        shares = np.empty((holders, len(secrets)), np.uint32)
+        shares: Array = np.empty((holders, len(secrets)), np.uint32)
         kernels.evaluate(secrets.astype(np.uint32), coefficients, prime, shares)
         return shares
-    is_short = len(secrets) <= _SHORT_VECTOR and holders <= _FEW_HOLDERS
-    evaluate = _evaluate_short if is_short else _evaluate_long
-    return evaluate(secrets, coefficients, holders, prime).astype(np.uint32, copy=False)
+    if len(secrets) <= _SHORT_VECTOR and holders <= _FEW_HOLDERS:
+        shares = _evaluate_short(secrets, coefficients, holders, prime)
+    else:
+        shares = _evaluate_long(secrets, coefficients, holders, prime)
+    return shares.astype(np.uint32, copy=False)
 
 
 def _evaluate_short(
     secrets: Array, coefficients: Array, holders: int, prime: int
 ) -> Array:
-    """A product of matrices, in halves that cannot overflow: few calls to NumPy."""
+    """Evaluate in few NumPy calls, by matrix products of 16-bit halves."""
     powers = _powers(holders, len(coefficients), prime)
     high = unsigned_remainder(powers @ (coefficients >> 16), prime) << np.uint64(16)
     return unsigned_remainder(high + powers @ (coefficients & 0xFFFF) + secrets, prime)
@@ -50,7 +58,7 @@ def _evaluate_short(
 
 @functools.lru_cache(maxsize=32)
 def _powers(holders: int, degree: int, prime: int) -> Array:
-    """Row x - 1 holds x, x², and so on."""
+    """Return a matrix whose row x - 1 holds x, x², and so on."""
     points = np.arange(1, holders + 1, dtype=np.uint64)
     powers = np.ones((holders, degree + 1), np.uint64)
     for exponent in range(degree):
@@ -61,10 +69,10 @@ def _powers(holders: int, degree: int, prime: int) -> Array:
 def _evaluate_long(
     secrets: Array, coefficients: Array, holders: int, prime: int
 ) -> Array:
-    """Horner's rule in the narrowest lanes, reducing only before an overflow."""
+    """Evaluate by Horner's rule, reducing only when a step could overflow."""
     highest, *lower = *coefficients, secrets
-    is_small = prime * (holders + 1) < 2**32
-    lane, room = (np.uint32, 2**32) if is_small else (np.uint64, 2**64)
+    lane = np.uint32 if prime * (holders + 1) < 2**32 else np.uint64
+    room = int(np.iinfo(lane).max) + 1
     points = np.arange(1, holders + 1, dtype=lane)[:, None]
     shares: Array = np.empty((holders, len(secrets)), lane)
     shares[:] = highest
@@ -79,7 +87,7 @@ def _evaluate_long(
 
 
 def interpolate(points: Sequence[int], shares: Array, prime: int, at: int = 0) -> Array:
-    """Evaluates polynomials given by a row of shares a point. The secret is at 0."""
+    """Evaluate polynomials from a row of shares for each point. Secrets are at 0."""
     terms = shares * _weights(tuple(points), prime, at)
     if len(points) * prime**2 > 2**64:
         terms = remainder(terms, prime)
@@ -88,7 +96,7 @@ def interpolate(points: Sequence[int], shares: Array, prime: int, at: int = 0) -
 
 @functools.lru_cache(maxsize=256)
 def _weights(points: tuple[int, ...], prime: int, at: int) -> Array:
-    """Lagrange's weights, as a column. They depend on no secret."""
+    """Return Lagrange's weights, as a column. They depend on no secret."""
     weights = []
     for point in points:
         others = [other for other in points if other != point]
@@ -99,7 +107,7 @@ def _weights(points: tuple[int, ...], prime: int, at: int) -> Array:
 
 
 def is_usable_prime(number: int) -> bool:
-    """Whether ``number`` is a prime small enough for this module."""
+    """Return whether ``number`` is a prime small enough for this module."""
     if not 2 <= number < 2**MAX_PRIME_BITS:
         return False
     return bool(np.all(number % np.arange(2, math.isqrt(number) + 1)))
@@ -107,7 +115,7 @@ def is_usable_prime(number: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def primes_for(bound: int, holders: int) -> tuple[int, ...]:
-    """Returns few, narrow primes above ``holders`` whose product passes ``bound``."""
+    """Return few, narrow primes above ``holders`` whose product passes ``bound``."""
     bits = bound.bit_length()
     while True:
         count = -(-bits // MAX_PRIME_BITS)

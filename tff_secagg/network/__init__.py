@@ -1,4 +1,10 @@
-"""Carries messages between parties: dropouts, hooks, traffic and transcripts."""
+"""Carries messages between the parties of a protocol, under simulated conditions.
+
+Read `session` first, which drives one stage, and then `batch`, which runs a group's
+uploads. Both send messages with the loop in `delivery`, through a `channel`, and record
+in `fates` which clients count. `dropout`, `attack` and `clock` are the conditions, and
+`reports` is what users see afterwards.
+"""
 
 from tff_secagg.network.batch import Batch, Partial
 from tff_secagg.network.channel import Hook, log_sizes

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_secagg.errors import InputError
-from tff_secagg.network.by_client import Floats
+from tff_secagg.network.by_client import Floats, as_id
 from tff_secagg.protocols.parties import Cheat
 from tff_secagg.support import checks, limits
 
@@ -23,7 +23,7 @@ _FORGERIES = {None: Cheat.VALUES, "shares": Cheat.SHARES, "proof": Cheat.PROOF}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attack:
-    """Makes some clients cheat, after their clipping and range checks.
+    """Make some clients cheat, after their clipping and range checks.
 
     An attacker works as the others do, and then changes its clipped update: first by
     ``update``, then by ``scale``, ``noise`` and ``within_bound``. Its metrics and
@@ -76,8 +76,7 @@ class Attack:
             checks.store(self, fraction=checks.fraction("fraction", self.fraction))
         elif isinstance(self.clients, Iterable) and not isinstance(self.clients, str):
             named = checks.at_most("clients", self.clients, limits.CLIENTS)
-            plain = (c.item() if isinstance(c, np.generic) else c for c in named)
-            checks.store(self, clients=tuple(plain))
+            checks.store(self, clients=tuple(map(as_id, named)))
         else:
             raise InputError(f"clients must be a list, not {self.clients!r}.")
         if self.update is not None and not callable(self.update):
@@ -108,9 +107,9 @@ class Attack:
             order = self._generator("attackers").permutation(len(population))
             return frozenset(population[at] for at in order[:count].tolist())
         known = frozenset(population)
-        if strangers := [client for client in self.clients if client not in known]:
+        if unknown := [client for client in self.clients if client not in known]:
             raise InputError(
-                f"Attack names the client {strangers[0]!r}, who is not among the "
+                f"Attack names the client {unknown[0]!r}, who is not among the "
                 f"{len(population)} clients, such as {list(population[:2])}."
             )
         return frozenset(self.clients)
@@ -145,9 +144,10 @@ class Attack:
 
 def _checked(returned: Sequence[ArrayLike], honest: list[Floats]) -> list[Floats]:
     shapes = [array.shape for array in honest]
-    is_list = isinstance(returned, list | tuple)
-    arrays = [np.asarray(one, np.float64) for one in returned] if is_list else []
-    if not is_list or [array.shape for array in arrays] != shapes:
+    arrays = None
+    if isinstance(returned, list | tuple):
+        arrays = [np.asarray(one, np.float64) for one in returned]
+    if arrays is None or [array.shape for array in arrays] != shapes:
         raise InputError(f"Attack's update must return a list of shapes {shapes}.")
     if not all(np.isfinite(array).all() for array in arrays):
         raise InputError(

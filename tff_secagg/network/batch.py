@@ -153,8 +153,9 @@ class Batch:
         if (
             not channel.is_watched
         ):  # Nothing can change the bytes, or wants to see them.
-            in_time = channel.carry_unwatched(sender, recipient, phase, len(payload))
-            return payload if in_time else None
+            if channel.carry_unwatched(sender, recipient, phase, len(payload)):
+                return payload
+            return None
         reader = _PlainRecipient(recipient)
         message = Message(sender, recipient, phase, payload)
         converse(channel, [message], LocalParticipants({recipient: reader}))

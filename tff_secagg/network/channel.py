@@ -64,7 +64,7 @@ class Record:
     refused: list[ProtocolError] = dataclasses.field(default_factory=list)
 
     def client_senders(self) -> Counter[str]:
-        """Counts the clients that sent something, by phase."""
+        """Count the clients that sent something, by phase."""
         return Counter(
             phase for party, phase in self.sent if client_position(party) is not None
         )

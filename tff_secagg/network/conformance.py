@@ -68,7 +68,9 @@ def check_protocol(
     """
     clients = whole_number("clients", clients, 2, limits.CLIENTS // 2)
     checks = [_sums, _client_dropouts, _server_dropouts, _too_few_clients, _damage]
-    for check in checks + [_secrecy] * flag("secret", secret):
+    if flag("secret", secret):
+        checks.append(_secrecy)
+    for check in checks:
         try:
             check(protocol, clients)
         except (AssertionError, RoundAborted) as error:
@@ -82,7 +84,7 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _may_refuse(protocol: Protocol, segment: Segment, clients: int) -> bool:
-    """Whether the protocol turns down a modular or very wide sum, by its name."""
+    """Return whether the protocol refuses a modular or very wide sum, by its name."""
     if segment.modulus or segment.largest * clients >= 2**63:
         try:
             protocol.layout([segment], clients)
@@ -102,12 +104,14 @@ def _run(
     dropout: Dropout | None = None,
     hooks: Sequence[Hook] = (),
 ) -> Report:
-    """Runs a round in two copied batches, as workers would, and checks its totals."""
+    """Run a round in two copied groups, as workers would, and check its totals."""
     segments = [s for s in segments if not _may_refuse(protocol, s, clients)]
     generator = np.random.default_rng(0)
 
     def draw(s: Segment) -> Array:
-        low, high = (fill(s), fill(s)) if fill else (0, s.largest)
+        low, high = 0, s.largest
+        if fill:
+            low = high = fill(s)
         return generator.integers(low, high, s.shape, np.uint64, endpoint=True)
 
     invited = range(0, 2 * clients, 2)  # Positions need not be consecutive.
@@ -124,7 +128,8 @@ def _run(
     for index, (segment, total) in enumerate(zip(segments, totals, strict=True)):
         rows = [inputs[c][index].ravel().tolist() for c in report.contributors]
         sums = [sum(column) for column in zip(*rows, strict=True)]
-        sums = [value % segment.modulus if segment.modulus else value for value in sums]
+        if segment.modulus:
+            sums = [value % segment.modulus for value in sums]
         _require(
             total.shape == segment.shape and total.ravel().tolist() == sums,
             f"the total of {segment.name!r} is not the sum over the contributors",
@@ -142,9 +147,10 @@ def _sums(protocol: Protocol, clients: int) -> None:
 def _client_dropouts(protocol: Protocol, clients: int) -> None:
     for phase in (START, *protocol.phases, AFTER_UPLOAD):
         report = _run(protocol, clients, dropout=Dropout(clients=[2], phase=phase))
-        counts = phase in (AFTER_UPLOAD, *protocol.closing_phases)
+        has_uploaded = phase in (AFTER_UPLOAD, *protocol.closing_phases)
+        expected = clients if has_uploaded else clients - 1
         _require(
-            len(report.contributors) == clients - 1 + counts,
+            len(report.contributors) == expected,
             f"the wrong clients count when one vanishes in the {phase} phase",
         )
 
@@ -180,9 +186,9 @@ def _must_abort(problem: str) -> Iterator[None]:
 
 
 def _damage(protocol: Protocol, clients: int) -> None:
-    """Whatever befalls one party's messages, the sum is exact or the round aborts."""
+    """Check that a damaged message leaves the sum exact, or aborts the round."""
     transcript = _run(protocol, clients, _SEGMENTS[:2]).transcript
-    routes = {}
+    routes = {}  # One message for each pair of roles in each phase.
     for m in transcript or ():
         routes[m.sender.split()[0], m.recipient.split()[0], m.phase] = m
     for target, kind in itertools.product(routes.values(), (*_DAMAGE, "stale")):
@@ -193,13 +199,20 @@ def _damage(protocol: Protocol, clients: int) -> None:
             raise AssertionError(f"with {target} {kind}, {error}") from None
 
 
+def _route(message: Message) -> tuple[str, str, str]:
+    return message.sender, message.recipient, message.phase
+
+
 def _hit(target: Message, kind: str) -> Hook:
-    """Damages the message on ``target``'s route; a stale one is ``target`` itself."""
+    """Return a hook that damages messages on ``target``'s route, or replays it."""
 
     def hook(message: Message, forward: Forward) -> None:
-        payloads = [message.payload]
-        if dataclasses.replace(message, payload=target.payload) == target:
-            payloads = [target.payload] if kind == "stale" else _DAMAGE[kind](*payloads)
+        if _route(message) != _route(target):
+            payloads = [message.payload]
+        elif kind == "stale":
+            payloads = [target.payload]
+        else:
+            payloads = _DAMAGE[kind](message.payload)
         for payload in payloads:
             forward(dataclasses.replace(message, payload=payload))
 
@@ -207,7 +220,7 @@ def _hit(target: Message, kind: str) -> Hook:
 
 
 def _secrecy(protocol: Protocol, clients: int) -> None:
-    """With inputs of zero, each server's vectors must be uniform and never repeat."""
+    """Check that each server's vectors are uniform and fresh, for inputs of zero."""
     segment = Segment("zeros", (2000,), max_input=2**20)
     seen: set[tuple[int, ...]] = set()
     for _ in range(2):
@@ -219,7 +232,9 @@ def _secrecy(protocol: Protocol, clients: int) -> None:
                 values = tuple(vector.tolist())
                 _require(values not in seen, f"{server} saw the same vector twice")
                 seen.add(values)
-                for bins in [v * 8 // modulus for v in values], [v % 8 for v in values]:
+                top_bits = [value * 8 // modulus for value in values]
+                bottom_bits = [value % 8 for value in values]
+                for bins in top_bits, bottom_bits:
                     counts, mean = np.bincount(bins, minlength=8), len(values) / 8
                     # Eight standard deviations: chance alone never gets there.
                     _require(

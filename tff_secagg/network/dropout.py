@@ -1,4 +1,10 @@
-"""Who vanishes, and when."""
+"""Which parties vanish, and when.
+
+A user's `Dropout` gives rates and names. Before each stage it is turned into
+`Departures`, a fixed schedule with the phase in which each vanishing party falls
+silent. Deciding this ahead makes the outcome the same under every protocol, and however
+the cohort is split between threads or machines.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +30,8 @@ _STAND_INS = {
     **dict.fromkeys(("key", "quorum", "advertise", "share", "deliver"), START),
     **dict.fromkeys(("verify", "agree", "release", "unmask"), AFTER_UPLOAD),
 }
-_RARELY = 1e-6
+_RARELY = 1e-6  # How often a draw may pass `Dropout.tolerance`.
+_CLIENTS, _SERVERS = 0, 1  # Each role draws from a stream of its own.
 
 _Named = Iterable[int] | Mapping[int, str]
 
@@ -118,8 +125,7 @@ class Dropout:
         from scipy.special import bdtrc  # bdtrc(k, n, p) is P[Binomial(n, p) > k].
 
         clients = whole_number("clients", clients, 0, limits.CLIENTS)
-        rates = self.rate.values() if isinstance(self.rate, Mapping) else self.rate
-        rate = max(rates, default=0.0) if isinstance(rates, Iterable) else rates
+        rate = by_client.highest(self.rate)
         allowed = range(min(clients - 2, clients * 9 // 10 - 1))
         lost = bisect.bisect_left(
             allowed, True, key=lambda k: bdtrc(k, clients, rate) < _RARELY
@@ -134,34 +140,39 @@ class Dropout:
         stage: int,
         ids: Ids | None = None,
     ) -> Departures:
-        """Decides who vanishes in one stage of one call."""
-        departures = Departures(protocol)
-        roles = (
-            (client_name, clients, self.rate, self.clients),
-            (server_name, range(protocol.servers), self.server_rate, self.servers),
-        )
+        """Decide who vanishes in one stage of one call."""
+        departures, servers = Departures(protocol), range(protocol.servers)
         early = (START, *protocol.setup_phases)
-        for role, (name, invited, rate, named) in enumerate(roles):
+        roles = (
+            (_CLIENTS, client_name, clients, self.rate, self.clients),
+            (_SERVERS, server_name, servers, self.server_rate, self.servers),
+        )
+        for role, name, invited, rate, named in roles:
             if rate != 0 and stage == 0 and invited:
                 rates = by_client.look_up("Dropout's rate", rate, invited, ids)
-                draws = self._draws(invited, call, role, ids)
-                for index in np.flatnonzero(draws[:, 0] < rates):
-                    moment = draws[index, 1]
-                    if moment < 0.5:
-                        phase = early[int(2 * moment * len(early))]
-                    else:
-                        phase = UPLOAD if moment < 0.75 else AFTER_UPLOAD
-                    departures.remove(name(invited[int(index)]), phase)
-            known = frozenset(invited if named else ())
-            for number in named if stage == self.stage else ():
-                if number not in known and (stage == 0 or name is server_name):
+                whether, when = self._draws(invited, call, role, ids).T
+                for index in np.flatnonzero(whether < rates).tolist():
+                    phase = _random_phase(when[index], early)
+                    departures.remove(name(invited[index]), phase)
+            if not named or stage != self.stage:
+                continue
+            # A later stage invites only the earlier one's contributors, so a client
+            # may rightly be missing from it.
+            must_be_invited = stage == 0 or role == _SERVERS
+            known = frozenset(invited)
+            for number, phase in self._with_phases(named).items():
+                if must_be_invited and number not in known:
                     raise InputError(
                         f"Dropout names {name(number)}, but this round has only "
                         f"{len(invited)} of them, numbered from 0."
                     )
-                phase = named[number] if isinstance(named, Mapping) else self.phase
                 departures.remove(name(number), phase)
         return departures
+
+    def _with_phases(self, named: _Named) -> Mapping[int, str]:
+        if isinstance(named, Mapping):
+            return named
+        return dict.fromkeys(named, self.phase)
 
     def _draws(
         self, invited: Sequence[int], call: int, role: int, ids: Ids | None
@@ -177,10 +188,19 @@ class DropoutById(Dropout):
     def _draws(
         self, invited: Sequence[int], call: int, role: int, ids: Ids | None
     ) -> Floats:
-        if role:  # Servers have no ids.
+        if role == _SERVERS:  # Servers have no ids.
             return super()._draws(invited, call, role, ids)
         clients = by_client.ids_of(invited, ids)
         return by_client.uniform_by_id(f"dropout/{self.seed}/{call}", clients)[:, :2]
+
+
+def _random_phase(uniform: float, early: Sequence[str]) -> str:
+    """Pick an early phase half of the time, and the upload or after it otherwise."""
+    if uniform < 0.5:
+        return early[int(2 * uniform * len(early))]
+    if uniform < 0.75:
+        return UPLOAD
+    return AFTER_UPLOAD
 
 
 def _checked_names(role: str, named: _Named, limit: int) -> _Named:
@@ -203,7 +223,7 @@ class Departures:
         phases = (START, *before, UPLOAD, AFTER_UPLOAD, *after)
         self._order = {phase: index for index, phase in enumerate(phases)}
         self._servers = tuple(map(server_name, range(protocol.servers)))
-        self._gone: dict[str, int] = {}
+        self._gone: dict[str, int] = {}  # The place of that phase in `_order`.
 
     def fates(self) -> Fates:
         """Return what the departures so far mean for the clients' uploads."""
@@ -217,11 +237,14 @@ class Departures:
         return fates
 
     def servers_left(self) -> list[str]:
-        """The servers that stay for as long as clients work and upload."""
+        """Return the servers that stay for as long as clients work and upload."""
         return [name for name in self._servers if self.is_present(name, UPLOAD)]
 
     def remove(self, party: str, phase: str) -> None:
-        moment = self._order.get(phase, self._order.get(_STAND_INS.get(phase, "")))
+        """Make a party silent from this phase on, unless it is gone earlier."""
+        if phase not in self._order:
+            phase = _STAND_INS.get(phase, phase)
+        moment = self._order.get(phase)
         if moment is None:
             raise InputError(
                 f"Dropout names the phase {phase!r}, but this protocol's phases are "
@@ -230,5 +253,5 @@ class Departures:
         self._gone[party] = min(moment, self._gone.get(party, moment))
 
     def is_present(self, party: str, phase: str) -> bool:
-        """Whether the party lasts to the end of the phase."""
+        """Return whether the party lasts to the end of the phase."""
         return party not in self._gone or self._gone[party] > self._order[phase]

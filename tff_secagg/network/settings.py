@@ -49,7 +49,7 @@ class RoundSettings:
 
 
 def count_clients(clients: Sized) -> int:
-    """Returns the size of a cohort, or raises InputError if it passes the limit."""
+    """Return the size of a cohort, or raise InputError if it passes the limit."""
     try:
         count = len(clients)
     except OverflowError:

@@ -63,12 +63,7 @@ def secure_sum(
         >>> sa.secure_sum(vectors, max_input=6).total
         array([ 9, 12])
     """
-    indexable = isinstance(vectors, Sized) and hasattr(vectors, "__getitem__")
-    if (
-        not indexable
-        or isinstance(vectors, Mapping)
-        or getattr(vectors, "ndim", 1) == 0
-    ):
+    if not _is_sequence(vectors):
         raise InputError(
             "vectors must be a sequence with one array for each client, not "
             f"{type(vectors).__name__}."
@@ -82,7 +77,7 @@ def secure_sum(
     session = Session(settings, [segment], clients)
     batch = session.batch(clients)
     for client in filter(batch.present, clients):
-        vector = _read(vectors, client) if client else first
+        vector = _read(vectors, client) if client else first  # Each is read once.
         if vector.shape != first.shape:
             raise InputError(
                 f"Client {client} has a vector of shape {vector.shape}, but client 0 "
@@ -94,6 +89,13 @@ def secure_sum(
     if int(total.max(initial=0)) < 2**63:
         total = total.astype(np.int64)
     return dataclasses.replace(session.report(), total=total)
+
+
+def _is_sequence(vectors: object) -> bool:
+    """Return whether this can be indexed by position. It need not be a Sequence."""
+    if isinstance(vectors, Mapping) or getattr(vectors, "ndim", 1) == 0:
+        return False
+    return isinstance(vectors, Sized) and hasattr(vectors, "__getitem__")
 
 
 def _read(vectors: Sequence[ArrayLike] | Array, client: int) -> Array:

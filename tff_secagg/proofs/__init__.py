@@ -2,6 +2,17 @@
 
 A client calls ``shard``, each server calls ``verify``, and one of them calls ``decide``
 on what they all say. ``docs/proofs.md`` has the construction and why it is sound.
+
+The terms, which are mostly those of the PINE paper:
+
+- The *statement* is the claim: an update y has a bounded norm, and each *side value*
+  lies in a range.
+- The *witness* is y and the bits that show the claim to be true.
+- A *circuit* is a polynomial in the witness that is zero if the claim holds modulo q.
+- A *wraparound check* is a dot product of y with a random vector. Together they show
+  that the norm is not small merely because it wrapped round q.
+- A *blind* is a secret that keys the hash of a share, and that hash is a *part* of a
+  *joint seed*, from which the checks and challenges are drawn.
 """
 
 from tff_secagg.proofs.client import Upload, shard

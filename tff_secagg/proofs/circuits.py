@@ -8,6 +8,7 @@ The main circuit checks all the rest. Without a y, it only checks that bits are 
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -49,30 +50,36 @@ class Circuits:
     def __init__(self, statement: Statement) -> None:
         self.statement, parameters = statement, statement.parameters
         dimension = statement.dimension
-        self.norm_proofs, self.main_proofs = min(dimension, 1), parameters.main_proofs
-        self.checks = parameters.checks if dimension else 0
+        self.main_proofs = parameters.main_proofs
+        self.norm_proofs = self.checks = self._norms = 0
+        if dimension:  # Without a y there is no norm to prove.
+            self.norm_proofs, self.checks = 1, parameters.checks
+            self._norms = 2  # v and ω² − v.
         self._squares_weight = statement.weighted and dimension > 0
         norm = (1 << (statement.bound**2).bit_length()) - 1
-        self._norms = 2 if dimension else 0
         self._value_ranges = Ranges((norm,) * self._norms + statement.ranged)
         self._check_ranges = Ranges((2 * statement.window - 1, 1) * self.checks)
         # The head is what a client must fix before it learns the wraparound checks.
         self.head_size = dimension + self._value_ranges.bits
         self.witness_size = self.head_size + self._check_ranges.bits
 
-        width = parameters.norm_width or max(-(-dimension // _NORM_ROWS), 1)
-        self.norm = Table(-(-dimension // width), width, paired=False)
+        width = parameters.norm_width or max(math.ceil(dimension / _NORM_ROWS), 1)
+        self.norm = Table(math.ceil(dimension / width), width, paired=False)
         bits = self.witness_size - dimension
-        width = parameters.main_width or max(-(-bits // _BIT_ROWS), self.checks)
-        self._bit_rows, self._check_rows = -(-bits // width), -(-self.checks // width)
-        rows = self._bit_rows + self._check_rows + self._squares_weight
+        width = parameters.main_width or max(math.ceil(bits / _BIT_ROWS), self.checks)
+        self._bit_rows = math.ceil(bits / width)
+        self._check_rows = math.ceil(self.checks / width)
+        rows = self._bit_rows + self._check_rows
+        if self._squares_weight:
+            rows += 1
         self.main = Table(rows, 2 * width, paired=True)
+        # One table for each proof.
         self.tables = [self.norm] * self.norm_proofs + [self.main] * self.main_proofs
         self.proofs_size = sum(table.proof_size for table in self.tables)
         self.answers_size = sum(table.answer_size for table in self.tables)
 
     def encode_head(self, values: Integers) -> Elements:
-        """Returns the witness up to the wraparound checks, valid or not."""
+        """Return the witness up to the wraparound checks, valid or not."""
         statement, elements = self.statement, field.from_signed(values)
         y, ranged = np.split(elements, [statement.dimension])
         if statement.dimension:
@@ -84,13 +91,13 @@ class Circuits:
         return np.concatenate([y, self._value_ranges.encode(ranged)])
 
     def encode_checks(self, dots: Elements) -> Elements:
-        """Returns the rest of the witness. It claims that every check succeeded."""
+        """Return the rest of the witness. It claims that every check succeeded."""
         claims = field.add(dots, field.elements(self.statement.window - 1))
         pairs = np.column_stack([claims, np.ones_like(claims)])
         return self._check_ranges.encode(pairs.ravel())
 
     def read(self, witness: Elements, dots: Elements, shares: int) -> Reading:
-        """Reads one of so many shares of a witness and of its dot products."""
+        """Read one of ``shares`` shares of a witness and of its dot products."""
         one, dimension = pow(shares, -1, MODULUS), self.statement.dimension
         values = self._value_ranges.decode(witness[dimension : self.head_size])
         checks = self._check_ranges.decode(witness[self.head_size :])
@@ -106,17 +113,17 @@ class Circuits:
         )
 
     def output(self, witness: Elements) -> Elements:
-        """Returns the client's vector from a witness, or a share from a share."""
+        """Return the client's vector from a witness, or a share from a share."""
         dimension = self.statement.dimension
         values = self._value_ranges.decode(witness[dimension : self.head_size])
         return np.concatenate([witness[:dimension], values[self._norms :]])
 
     def norm_output(self, reading: Reading, row_sums: Elements) -> int:
-        """Returns v − Σy²."""
+        """Return v − Σy²."""
         return int(reading.norms[0]) - field.total(row_sums)
 
     def main_cells(self, reading: Reading, challenge: Challenge) -> Elements:
-        """Returns the pairs that the main circuit multiplies, row by row."""
+        """Return the pairs that the main circuit multiplies, row by row."""
         bits, errors = reading.bits, reading.errors
         less_one = field.subtract(bits, field.elements(reading.one))
         groups = [
@@ -137,7 +144,7 @@ class Circuits:
     def main_output(
         self, reading: Reading, challenge: Challenge, row_sums: Elements
     ) -> int:
-        """Returns a random combination of four terms that must each be zero."""
+        """Return a random combination of four terms that must each be zero."""
         bit_rows, check_rows, weight_row = np.split(
             row_sums, [self._bit_rows, self._bit_rows + self._check_rows]
         )
@@ -158,5 +165,5 @@ class Circuits:
 
 @functools.lru_cache(maxsize=16)
 def circuits_of(statement: Statement) -> Circuits:
-    """Returns a statement's circuits, which all the clients of a round share."""
+    """Return a statement's circuits, which all the clients of a round share."""
     return Circuits(statement)

@@ -40,7 +40,7 @@ def shard(
     cheat: bool = False,
     random_bytes: Callable[[int], bytes] = os.urandom,
 ) -> Upload:
-    """Shares a vector between the servers, and proves the statement about it.
+    """Share a vector between the servers, and prove the statement about it.
 
     Args:
         statement: What to prove.
@@ -68,6 +68,7 @@ def shard(
     circuits = circuits_of(statement)
     derive = Randomness(circuits, nonce)
     helpers = range(1, statement.servers)
+    # A helper gets seeds for its shares of the witness and the proofs, and two blinds.
     seeds = {j: [random_bytes(SEED_BYTES) for _ in range(4)] for j in helpers}
     *blinds, rows_seed = (random_bytes(SEED_BYTES) for _ in range(3))
 
@@ -94,7 +95,7 @@ def shard(
     reading = circuits.read(np.concatenate([head, checks]), dots, shares=1)
     del head
     challenges = derive.challenges(main_seed(main_parts))
-    cells = [reading.y] * circuits.norm_proofs
+    cells = [reading.y for _ in range(circuits.norm_proofs)]
     cells += [circuits.main_cells(reading, challenge) for challenge in challenges]
     tables = zip(circuits.tables, cells, derive.random_rows(rows_seed), strict=True)
     proofs = np.concatenate([table.prove(cell, row) for table, cell, row in tables])

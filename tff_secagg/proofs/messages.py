@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 
 def sizes(statement: Statement) -> Sizes:
-    """Returns the sizes of a statement's messages, without proving anything."""
+    """Return the sizes of a statement's messages, without proving anything."""
     circuits = circuits_of(statement)
     shared = circuits.witness_size + circuits.proofs_size
     return Sizes(
@@ -36,14 +36,14 @@ def sizes(statement: Statement) -> Sizes:
 
 
 def pack(vectors: Sequence[Elements], seeds: Sequence[bytes]) -> bytes:
-    """Returns a message of field elements followed by seeds."""
+    """Return a message of field elements followed by seeds."""
     return b"".join([*map(field.to_bytes, vectors), *seeds])
 
 
 def unpack(
     name: str, data: bytes | memoryview, size: int, seeds: int
 ) -> tuple[Elements, list[bytes]]:
-    """Undoes ``pack`` for a message of known size. Raises ValueError for any other."""
+    """Undo ``pack`` for a message of known size. Raise ValueError for any other."""
     view = memoryview(data).cast("B")
     if len(view) != size:
         raise ValueError(f"its {name} has {len(view)} bytes instead of {size}")
@@ -53,5 +53,5 @@ def unpack(
 
 
 def split(vector: Elements, lengths: Sequence[int]) -> list[Elements]:
-    """Cuts a vector into pieces of these lengths."""
+    """Cut a vector into pieces of these lengths."""
     return np.split(vector, np.cumsum(lengths)[:-1])

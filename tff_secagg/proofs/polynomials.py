@@ -1,8 +1,13 @@
 """A proof of each row's sum of products in a table that the servers hold in shares.
 
-Row k sits at gᵏ, for a root of unity g, which makes each column a polynomial. The proof
-is row 0, which is random, and the polynomial that sums the products of the columns.
-All that a server does with its shares is linear.
+Servers can add secret shares, but they cannot multiply them, and the circuits need
+products. So the client computes the products, and proves that it did so rightly. This
+is a *fully linear proof*: all that a server does with its shares is linear.
+
+Row k of the table sits at gᵏ, for a root of unity g, which makes each column a
+polynomial. The proof is row 0, which is random and hides the others, and the polynomial
+p that sums the products of the columns. Servers read each row's sum from p. To check p,
+they open the columns and p at one random point, and do the multiplication there.
 """
 
 from __future__ import annotations
@@ -45,7 +50,7 @@ class Table:
         return flat.reshape(-1, self.columns)
 
     def prove(self, cells: Elements, random_row: Elements) -> Elements:
-        """Returns the proof for these cells, given row by row."""
+        """Return the proof for these cells, given row by row."""
         table = self._stack(random_row, cells)
         if self.paired:
             gram = field.matmul(table[:, 0::2], table[:, 1::2].T)
@@ -54,7 +59,7 @@ class Table:
         # Entry (i, j) sums one factor's coefficient i times the other's coefficient j.
         basis = _lagrange_basis(self.points)[: len(table)]
         products = field.matmul(basis.T, field.matmul(gram, basis))
-        degrees = np.add.outer(*[np.arange(self.points)] * 2).ravel()
+        degrees = np.add.outer(np.arange(self.points), np.arange(self.points)).ravel()
         low, high = (
             np.bincount(degrees, half.ravel()).astype(np.int64)
             for half in field.halves(products)
@@ -62,14 +67,14 @@ class Table:
         return np.concatenate([random_row, field.from_halves(low, high)])
 
     def row_sums(self, proof: Elements) -> Elements:
-        """Returns what a proof claims for each row's sum of products."""
+        """Return what a proof claims for each row's sum of products."""
         at_rows = _root_powers(self.points)[1 : self.rows + 1]
         return field.matmul(at_rows, proof[self.columns :, None]).ravel()
 
     def answer(
         self, output: int, cells: Elements, proof: Elements, point: int
     ) -> Elements:
-        """Returns a circuit's output, then the columns and polynomial at a point."""
+        """Return a circuit's output, then the columns and polynomial at a point."""
         powers = field.powers(point, 2 * self.points - 1)
         basis = _lagrange_basis(self.points)[: self.rows + 1]
         weights = field.matmul(basis, powers[: self.points, None]).T
@@ -88,14 +93,17 @@ class Table:
         )
 
     def accepts(self, answer: Elements) -> bool:
-        """Returns whether the sum of all the servers' answers shows a valid input."""
+        """Return whether the sum of all the servers' answers shows a valid input."""
         output, columns, claimed = int(answer[0]), answer[1:-1], int(answer[-1])
-        factors = (columns[0::2], columns[1::2]) if self.paired else (columns, columns)
-        return output == 0 and field.total(field.multiply(*factors)) == claimed
+        if self.paired:
+            products = field.multiply(columns[0::2], columns[1::2])
+        else:
+            products = field.multiply(columns, columns)
+        return output == 0 and field.total(products) == claimed
 
 
 def _gram(table: Elements) -> Elements:
-    """Returns the table times its transpose, quickly if all rows but one are small."""
+    """Return the table times its transpose, quickly if all rows but one are small."""
     small = field.to_signed(table[1:].ravel()).astype(np.float64)
     small = small.reshape(-1, table.shape[1])
     products = small @ small.T
@@ -110,7 +118,7 @@ def _gram(table: Elements) -> Elements:
 
 @functools.lru_cache(maxsize=16)
 def _root_powers(points: int) -> Elements:
-    """Returns g to the power of k·j in row k, for each degree j of a product."""
+    """Return g to the power of k·j in row k, for each degree j of a product."""
     exponents = np.outer(np.arange(points), np.arange(2 * points - 1)) % points
     table: Elements = field.powers(field.root_of_unity(points), points)[exponents]
     return table
@@ -118,6 +126,6 @@ def _root_powers(points: int) -> Elements:
 
 @functools.lru_cache(maxsize=16)
 def _lagrange_basis(points: int) -> Elements:
-    """Returns in row k the polynomial that is 1 at gᵏ and 0 at the other roots."""
+    """Return in row k the polynomial that is 1 at gᵏ and 0 at the other roots."""
     inverses = _root_powers(points)[-np.arange(points), :points]
     return field.multiply(inverses, field.elements(pow(points, -1, MODULUS)))

@@ -11,7 +11,7 @@ from tff_secagg.crypto.field import Elements
 
 
 def bits_for(maximum: int) -> int:
-    """Returns how many bits a value from 0 to ``maximum`` takes."""
+    """Return how many bits a value from 0 to ``maximum`` takes."""
     return max(maximum.bit_length(), 1)
 
 
@@ -35,7 +35,7 @@ class Ranges:
         self._places[self._last] = self.maxima - self._lower_total
 
     def encode(self, values: Elements) -> Elements:
-        """Returns the values' bits, lowest first.
+        """Return the values' bits, lowest first.
 
         A value out of range goes whole into its first place. It then still decodes to
         itself, and only the check that bits are bits can catch it.
@@ -50,7 +50,7 @@ class Ranges:
         return bits
 
     def decode(self, bits: Elements) -> Elements:
-        """Returns the values. It is linear, so shares of bits give shares of them."""
+        """Return the values. It is linear, so shares of bits give shares of them."""
         low, high = field.halves(field.multiply(bits, self._places))
         return field.from_halves(
             np.add.reduceat(low, self._first), np.add.reduceat(high, self._first)

@@ -44,7 +44,7 @@ def verify(
     public: bytes | memoryview,
     share: bytes | memoryview,
 ) -> Verification:
-    """Does one server's part of checking an upload.
+    """Do one server's part of checking an upload.
 
     Call it only once for an upload: answers under two keys or nonces leak the vector.
 
@@ -74,11 +74,8 @@ def verify(
         ... ])
         True
     """
-    circuits, size, servers = (
-        circuits_of(statement),
-        sizes(statement),
-        statement.servers,
-    )
+    circuits, size = circuits_of(statement), sizes(statement)
+    servers = statement.servers
     server = whole_number("server", server, 0, servers - 1)
     derive = Randomness(circuits, nonce)
     points = derive.query_points(key)
@@ -93,7 +90,8 @@ def verify(
         witness = derive.witness_share(server, witness_seed)
         all_proofs = derive.proofs_share(server, proofs_seed)
 
-    # A server trusts the client for the others' parts only, until the decision.
+    # A server computes its own parts, and takes the others' from the client. `decide`
+    # notices if the client lied about those, as the servers' seeds then differ.
     wraparound_parts, main_parts = parts[:servers], parts[servers:]
     wraparound_parts[server] = derive.wraparound_part(server, blinds[0], witness)
     main_parts[server] = derive.main_part(server, blinds[1], witness)
@@ -120,18 +118,18 @@ def verify(
 def output_share(
     statement: Statement, server: int, share: bytes | memoryview
 ) -> Elements:
-    """Returns ``Verification.output`` alone. It needs no key, and checks no proof."""
+    """Return ``Verification.output`` alone. It needs no key, and checks no proof."""
     circuits, size = circuits_of(statement), sizes(statement)
     if server == 0:
         shared, _ = unpack("share", share, size.leader_share, 2)
         return circuits.output(shared)
-    seed = unpack("share", share, size.helper_share, 4)[1][0]
+    _, (seed, *_) = unpack("share", share, size.helper_share, 4)
     derive = Randomness(circuits, bytes(NONCE_BYTES))  # Shares do not use the nonce.
     return circuits.output(derive.witness_share(server, seed))
 
 
 def decide(statement: Statement, messages: Sequence[bytes | memoryview]) -> bool:
-    """Decides whether an upload's proofs hold. No further check is needed.
+    """Decide whether an upload's proofs hold. No further check is needed.
 
     Args:
         statement: What the client claims.

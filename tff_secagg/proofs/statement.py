@@ -131,16 +131,20 @@ class Statement:
     @property
     def size(self) -> int:
         """The length of a client's vector, and of a server's output share."""
-        return self.dimension + self.weighted + len(self.maxima)
+        return self.dimension + len(self.ranged)
 
     @functools.cached_property
     def ranged(self) -> tuple[int, ...]:
         """The maximum of each value after y."""
-        return (self.bound,) * self.weighted + tuple(self.maxima)
+        if self.weighted:
+            return (self.bound, *self.maxima)
+        return tuple(self.maxima)
 
     def check_clients(self, clients: int) -> None:
-        """Raises InputError if a sum over so many clients could wrap round."""
-        widest = max(1, 2 * self.bound if self.dimension else 0, *self.ranged)
+        """Raise InputError if a sum over so many clients could wrap round."""
+        widest = max([1, *self.ranged])
+        if self.dimension:  # An element of y is summed with the bound added to it.
+            widest = max(widest, 2 * self.bound)
         if clients * widest >= MODULUS:
             raise InputError(
                 f"A sum over {clients:,} clients could overflow: these bounds leave "
@@ -148,7 +152,7 @@ class Statement:
             )
 
     def integers(self, values: ArrayLike) -> Integers:
-        """Returns a vector as int64. Larger values saturate, and so stay invalid."""
+        """Return a vector as int64. Larger values saturate, and so stay invalid."""
         # NumPy would turn a list that mixes huge and negative integers into floats.
         array = values if isinstance(values, np.ndarray) else np.array(values, object)
         if array.shape != (self.size,):
@@ -167,7 +171,7 @@ class Statement:
         return array.astype(np.int64, copy=False)
 
     def holds(self, values: ArrayLike) -> bool:
-        """Returns, without any proof, whether the servers would accept this vector."""
+        """Return, without any proof, whether the servers would accept this vector."""
         integers = self.integers(values)
         rest = integers[self.dimension :].tolist()
         if not all(0 <= v <= most for v, most in zip(rest, self.ranged, strict=True)):

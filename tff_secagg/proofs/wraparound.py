@@ -1,4 +1,14 @@
-"""Dot products of a vector with random ones of −1, 0 and 1: most of a proof's work."""
+"""Dot products of a vector with random ones of −1, 0 and 1: most of a proof's work.
+
+The norm circuit proves Σy² only modulo q, so a huge y could wrap round and pass. But
+the dot product of a huge y with a random vector is large at least half of the time, so
+a hundred small ones rule that out.
+
+For a short y, the random vectors are written out and multiplied as floats. For a long
+one, a kernel takes seven random vectors at a time. It adds each element of y to one of
+3⁷ *buckets*, chosen by its seven entries, and the seven dot products then follow from
+the buckets alone.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +30,7 @@ _BLOCK = 2**28  # So many 32-bit numbers add up to what `field.from_halves` take
 
 
 def dot_products(vector: Elements, codes: Xof, checks: int) -> Elements:
-    """Returns z·vector in the field for each of ``checks`` random vectors z.
+    """Return z·vector in the field for each of ``checks`` random vectors z.
 
     Each z reads ⌈len(vector)/4⌉ bytes of ``codes``. A byte gives four entries, lowest
     two bits first: 0 stands for −1, 3 for 1, and the other two for 0.
@@ -34,7 +44,7 @@ def dot_products(vector: Elements, codes: Xof, checks: int) -> Elements:
 
 
 def _in_pieces(vector: Elements, codes: Xof) -> Elements:
-    """Returns one dot product, in pieces short enough for floats to add exactly."""
+    """Return one dot product, in pieces short enough for floats to add exactly."""
     pieces = (vector[start : start + _PIECE] for start in range(0, len(vector), _PIECE))
     return functools.reduce(field.add, (_written_out(one, codes, 1) for one in pieces))
 
@@ -49,9 +59,11 @@ def _written_out(vector: Elements, codes: Xof, checks: int) -> Elements:
 def _by_buckets(
     kernels: ModuleType, vector: Elements, codes: Xof, checks: int
 ) -> Elements:
-    """Adds up elements whose entries agree in a few checks, and then multiplies."""
+    """Add up elements whose entries agree in a few checks, and then multiply."""
     group, gap = kernels.DIGITS, -len(vector) % 4
-    padded = np.pad(vector, (0, gap)) if gap else np.ascontiguousarray(vector)
+    padded = np.ascontiguousarray(vector)
+    if gap:
+        padded = np.pad(padded, (0, gap))
     # Row c has the entry of a group's check c that each bucket stands for.
     signs = np.indices((3,) * group).reshape(group, -1) - 1
     packed = np.zeros((group, len(padded) // 4), np.uint8)

@@ -42,12 +42,12 @@ class Xof(Keystream):
         super().__init__(algorithms.AES128(digest[:16]), modes.CTR(digest[16:]))
 
     def seed(self) -> bytes:
-        """Returns the next 32 bytes."""
+        """Return the next 32 bytes."""
         self.fill(out := np.empty(SEED_BYTES, np.uint8))
         return out.tobytes()
 
     def elements(self, count: int) -> Elements:
-        """Returns the next uniform elements, skipping words outside the field."""
+        """Return the next uniform elements, skipping words outside the field."""
         self.fill(out := np.empty(ELEMENT_BYTES * count, np.uint8))
         words: Elements = out.view("<u8")
         if int(words.max(initial=0)) < MODULUS:

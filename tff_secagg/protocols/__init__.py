@@ -1,4 +1,9 @@
-"""Secure aggregation protocols, as parties that only turn messages into messages."""
+"""Secure aggregation protocols, as parties that only turn messages into messages.
+
+Start with `base` and `parties`, which every protocol subclasses. `segment`, `layout`
+and `vector` turn tensors into something that can be masked, and `wire` and `round`
+frame the messages. `multi_server`, `pairwise` and `plaintext` are the protocols.
+"""
 
 from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.layout import Vector

@@ -62,11 +62,11 @@ class Protocol(abc.ABC):
 
     @abc.abstractmethod
     def client(self, round: Round, name: str) -> Client:
-        """Makes the client called ``name``."""
+        """Make the client called ``name``."""
 
     @abc.abstractmethod
     def server(self, round: Round, name: str) -> Server:
-        """Makes the server, or the coordinator, called ``name``."""
+        """Make the server, or the coordinator, called ``name``."""
 
     @property
     def phases(self) -> tuple[str, ...]:
@@ -88,7 +88,7 @@ class Protocol(abc.ABC):
         return None
 
     def moduli(self, segment: Segment, clients: int) -> tuple[int, ...]:
-        """Returns the coprime moduli in which a segment is summed."""
+        """Return the coprime moduli in which a segment is summed."""
         if segment.modulus:
             return (segment.modulus,)
         worst = segment.largest * max(clients, 1)
@@ -114,7 +114,7 @@ class Protocol(abc.ABC):
         return sum(s.packed_bytes(self.moduli(s, clients)) for s in segments)
 
     def cost(self, packed: int, clients: int) -> Cost:
-        """Predicts what a round sends, for a vector of ``packed`` bytes."""
+        """Predict what a round sends, for a vector of ``packed`` bytes."""
         raise UnsupportedError(f"{self!r} does not state its cost.")
 
     def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
@@ -124,7 +124,7 @@ class Protocol(abc.ABC):
     def work(
         self, phase: str, segments: Sequence[Segment], clients: int, uploads: int
     ) -> tuple[Work, Work]:
-        """States the cryptography of a phase, for a simulated clock.
+        """State the cryptography of a phase, for a simulated clock.
 
         By default a client passes over its vector once for each server, and a server
         once over each upload.

@@ -26,8 +26,8 @@ class Broadcast:
 
     Args:
         payload: The bytes.
-        checksum: Their hash, if these are a copy whose encoding may have come out
-            differently from the server's.
+        checksum: The server's hash of the broadcast. A worker that encodes its own
+            copy is given this, since a dataset's bytes differ with each encoding.
     """
 
     def __init__(self, payload: bytes, checksum: bytes | None = None) -> None:
@@ -39,7 +39,7 @@ class Broadcast:
         return self._given or hashlib.sha256(self.payload).digest()
 
     def digest_after(self, earlier: bytes) -> bytes:
-        """Extends a client's digest of the broadcasts in a call's earlier stages."""
+        """Extend a client's digest of the broadcasts in a call's earlier stages."""
         if earlier not in self._digests:
             self._digests[earlier] = hashlib.sha256(earlier + self.checksum).digest()
         return self._digests[earlier]
@@ -63,7 +63,7 @@ class BoundServer(Server):
         self._pending_digests: dict[str, bytes] = {}
 
     def split(self, upload: Message) -> tuple[memoryview, bytes]:
-        """Returns an upload's share, and its digest."""
+        """Return an upload's share, and its digest."""
         body = upload.body
         end = len(body) - self.round._digest_bytes
         if end < 0:
@@ -99,6 +99,7 @@ class BoundServer(Server):
         self.digests |= fork.digests
 
     def require_one_broadcast(self) -> None:
+        """Abort the round unless all contributors received the same broadcast."""
         if len(self.digests) > 1:
             raise RoundAborted(
                 f"The sum was kept back, because {MIXED}. It could show one client's "

@@ -1,7 +1,11 @@
 """The uploads of many clients with short vectors, as the rows of a few arrays.
 
-Each row of a matrix of payloads is the message that its client would send on its own.
-Servers read the bodies without the checks of ``Party.deliver``, so this way is only
+With ten values a client, making its objects and messages takes far longer than its
+arithmetic. `Bulk` does each step for up to a thousand clients in one NumPy call. Each
+client still has its own secrets, and each row of a matrix of payloads is exactly the
+message that its client would send on its own.
+
+Servers read the bodies without the checks of ``Party.deliver``, so this path is only
 for messages that no hook has touched.
 """
 
@@ -20,7 +24,7 @@ from tff_secagg.protocols.wire import HEADER, UPLOAD
 
 Rows = list[Array]  # For each block of the layout, a row for each client.
 
-_VALUES_AT_ONCE = 1 << 17  # So many stay in the cache.
+_VALUES_AT_ONCE = 1 << 17  # This many fit in the CPU's cache.
 _MOST_CLIENTS = 1024
 
 
@@ -30,10 +34,11 @@ class Bulk:
     def __init__(self, round: Round) -> None:
         self.round, self.blocks = round, round.layout.blocks
         values = sum(block.size for block in self.blocks)
-        self.clients_at_once = min(_VALUES_AT_ONCE // (values + 1) or 1, _MOST_CLIENTS)
+        fitting = _VALUES_AT_ONCE // (values + 1)
+        self.clients_at_once = min(max(fitting, 1), _MOST_CLIENTS)
 
     def encode(self, values: Sequence[Array]) -> Rows | None:
-        """Returns the clients' vectors, or None if ``Layout.encode`` would raise."""
+        """Return the clients' vectors, or None if ``Layout.encode`` would raise."""
         segments, flat = self.round.layout.segments, []
         if len(values) != len(segments):
             return None
@@ -49,7 +54,7 @@ class Bulk:
         return rows
 
     def expand(self, seeds: Sequence[bytes]) -> Rows:
-        """Returns what ``Layout.expand`` gives for each seed."""
+        """Return what ``Layout.expand`` gives for each seed."""
         rows = [block.empty(len(seeds)) for block in self.blocks]
         streams = list(map(Prg, seeds))
         for block, out in zip(self.blocks, rows, strict=True):
@@ -59,7 +64,7 @@ class Bulk:
     def messages(
         self, clients: Sequence[int], server: str, size: int, digest: bytes
     ) -> tuple[Array, Array]:
-        """Returns payloads, and their bodies: ``size`` unwritten bytes and a digest."""
+        """Return payloads, and their bodies: ``size`` unwritten bytes and a digest."""
         length = size + len(digest)
         payloads = np.empty((len(clients), HEADER.size + length), np.uint8)
         payloads[:, HEADER.size + size :] = np.frombuffer(digest, np.uint8)
@@ -71,7 +76,7 @@ class Bulk:
     def upload(
         self, clients: Sequence[int], rows: Rows, digest: bytes
     ) -> dict[str, Array]:
-        """Returns each server's payloads in the order of sending. It uses up rows."""
+        """Return each server's payloads in sending order. This overwrites rows."""
         server, size = self.round.servers[0], self.round.layout.packed_size
         payloads, bodies = self.messages(clients, server, size, digest)
         for block, values in zip(self.blocks, rows, strict=True):
@@ -79,16 +84,17 @@ class Bulk:
         return {server: payloads}
 
     def read(self, clients: Sequence[int], server: str, bodies: Array) -> Rows:
-        """Returns what ``Server.read_upload`` gives for each body."""
+        """Return what ``Server.read_upload`` gives for each body."""
         rows = [block.empty(len(clients)) for block in self.blocks]
         for block, out in zip(self.blocks, rows, strict=True):
             block.ring.unpack(bodies[:, block.packed], out)
         return rows
 
     def total(self, clients: Sequence[int], server: str, payloads: Array) -> Vector:
-        """Returns the sum of what a server reads from these clients' payloads."""
+        """Return the sum of what a server reads from these clients' payloads."""
         rows = self.read(clients, server, payloads[:, HEADER.size :])
         for block, values in zip(self.blocks, rows, strict=True):
+            # Add the last half of the rows to the first, until one row is left.
             while half := len(values) // 2:
                 block.ring.add(values[:half], values[-half:])
                 values = values[:-half]

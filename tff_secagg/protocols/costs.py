@@ -29,7 +29,7 @@ class Cost(NamedTuple):
     def of(
         cls, *steps: PhaseCost, neighbours: int = 0, threshold: int | None = None
     ) -> Cost:
-        """Adds up the phases."""
+        """Add up the phases."""
         return cls(
             sum(step.upload for step in steps),
             sum(step.download for step in steps),

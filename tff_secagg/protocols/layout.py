@@ -1,9 +1,14 @@
 """How the tensors of a stage become one vector that parties can mask, add and send.
 
-A segment is summed modulo one number or, when its total is too wide for that, modulo
-several coprime ones. Those residues follow from the total, so unlike limbs they
-reveal no carries. Values with the same modulus are cut into cache-sized blocks, and a
-``Vector`` is computed one block at a time, so no mask ever exists in full.
+Each tensor, or *segment*, is summed modulo a number just large enough for its total, so
+that no bit is wasted on the wire. A total too wide for one machine word is summed
+modulo several coprime numbers, and put together by the Chinese remainder theorem. Each
+of those residues follows from the total. Cutting values into digits instead would leak
+more, since the sums of the digits show the carries.
+
+Values with the same modulus are laid end to end, and cut into *blocks* that fit in the
+CPU's cache. A ``Vector`` is computed one block at a time, so no mask ever exists in
+full. Moduli with only a few values each share one last block.
 """
 
 from __future__ import annotations
@@ -35,7 +40,16 @@ _KEPT_BLOCKS = 2
 
 
 class Layout:
-    """The vector space of one stage. ``moduli`` has a tuple for each segment."""
+    """Makes and reads the vectors of one stage.
+
+    Args:
+        segments: The tensors to sum.
+        moduli: For each segment, the coprime moduli in which it is summed.
+
+    Attributes:
+        blocks: The pieces in which a vector is computed.
+        packed_size: The bytes that a vector takes in a message.
+    """
 
     def __init__(
         self, segments: Sequence[Segment], moduli: Sequence[tuple[int, ...]]
@@ -58,7 +72,8 @@ class Layout:
                 self._add_blocks(ring, members)
         if few:
             self._add_mixed_block(few)
-        self._split = {  # The bounded segments whose range `pack_minus` checks.
+        # The segments whose range `pack_minus` can check as it packs them.
+        self._checked_late = {
             piece.segment
             for block in self.blocks
             for piece in block.pieces
@@ -103,7 +118,7 @@ class Layout:
             )
 
     def encode(self, client: int, values: Sequence[Array]) -> Vector:
-        """Checks one client's tensors and returns them as a vector."""
+        """Check one client's tensors and return them as a vector."""
         self._check_count(client, values)
         flat = [
             s.checked(client, v) for s, v in zip(self.segments, values, strict=True)
@@ -111,24 +126,29 @@ class Layout:
         return self._vector(Input(client, self.segments, flat, checked=True))
 
     def encode_lazily(self, client: int, values: Sequence[Array]) -> Vector:
-        """Like ``encode``, but a range may be checked only as the vector is computed.
+        """Do as ``encode`` does, but check some ranges only as the vector is packed.
 
         That spares long tensors a pass through memory.
         """
         self._check_count(client, values)
-        flat = [
-            (s._flattened if index in self._split else s.checked)(client, v)
-            for index, (s, v) in enumerate(zip(self.segments, values, strict=True))
-        ]
-        return self._vector(Input(client, self.segments, flat, not self._split))
+        flat = []
+        for index, segment in enumerate(self.segments):
+            if index in self._checked_late:
+                flat.append(segment._flattened(client, values[index]))
+            else:
+                flat.append(segment.checked(client, values[index]))
+        checked = not self._checked_late
+        return self._vector(Input(client, self.segments, flat, checked))
 
     def encode_unchecked(self, client: int, values: Sequence[Array]) -> Vector:
-        """Returns a cheater's tensors as a vector: any integers wrap into the ring."""
+        """Return a cheater's tensors as a vector: any integers wrap into the ring."""
         self._check_count(client, values)
-        flat = [
-            s.checked(client, v) if s.modulus else s._flattened(client, v)
-            for s, v in zip(self.segments, values, strict=True)
-        ]
+        flat = []
+        for segment, value in zip(self.segments, values, strict=True):
+            if segment.modulus:  # Any value is valid, and `checked` only reduces it.
+                flat.append(segment.checked(client, value))
+            else:
+                flat.append(segment._flattened(client, value))
 
         def read(block: Block, out: Array) -> None:
             for index, modulus, source, target in block.pieces:
@@ -138,7 +158,7 @@ class Layout:
         return self._vector(lambda: read)
 
     def expand(self, seed: bytes) -> Vector:
-        """Returns the uniform vector that a 32-byte seed stands for."""
+        """Return the uniform vector that a 32-byte seed stands for."""
         return Mask(self, seed)
 
     def zeros(self) -> Vector:
@@ -146,11 +166,15 @@ class Layout:
         return self.from_blocks([np.zeros_like(block.empty()) for block in self.blocks])
 
     def from_blocks(self, arrays: Sequence[Array]) -> Vector:
-        """Returns the vector that has one of these arrays in each block."""
-        return self._vector(lambda: lambda b, out: np.copyto(out, arrays[b.index]))
+        """Return the vector that has one of these arrays in each block."""
+
+        def read(block: Block, out: Array) -> None:
+            np.copyto(out, arrays[block.index])
+
+        return self._vector(lambda: read)
 
     def unpack(self, data: memoryview) -> Vector:
-        """Undoes ``Vector.pack``. Raises ValueError, at once, for any other bytes."""
+        """Undo ``Vector.pack``. Raise ValueError, at once, for any other bytes."""
         if len(data) != self.packed_size:
             raise ValueError(
                 f"its vector has {len(data)} bytes instead of {self.packed_size}"
@@ -177,7 +201,7 @@ class Layout:
         return PackedVector(self, data, read)
 
     def decode(self, vector: Vector) -> list[Array]:
-        """Returns each segment's tensor, modulo the product of its moduli."""
+        """Return each segment's tensor, modulo the product of its moduli."""
         residues = [
             {modulus: np.zeros(segment.size, np.uint64) for modulus in moduli}
             for segment, moduli in zip(self.segments, self.moduli, strict=True)
@@ -192,7 +216,7 @@ class Layout:
         ]
 
     def totals(self, vector: Vector) -> list[Array]:
-        """Returns each segment's sum, given the sum of the clients' vectors."""
+        """Return each segment's sum, given the sum of the clients' vectors."""
         totals = self.decode(vector)
         for index, segment in enumerate(self.segments):
             if segment.modulus and self.moduli[index] != (segment.modulus,):

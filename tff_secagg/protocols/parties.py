@@ -108,7 +108,7 @@ class Party:
     def message(
         self, recipient: str, phase: str, *body: bytes | memoryview | Array | Vector
     ) -> Message:
-        """Encodes a message whose body is these bytes, arrays and vectors, joined."""
+        """Encode a message whose body is these bytes, arrays and vectors, joined."""
         packed_size = self.round.layout.packed_size
         if packed_size >= _TOO_LONG_TO_COPY and any(
             isinstance(p, Vector) for p in body
@@ -154,11 +154,11 @@ class Party:
         return b""
 
     def receive(self, message: Message) -> Iterable[Message]:
-        """Acts on a message and returns any replies; ValueError refuses it."""
+        """Act on a message and return any replies. Raise ValueError to refuse it."""
         raise ValueError("no such message is expected")
 
     def deliver(self, message: Message) -> list[Message]:
-        """Checks a message's header and passes it on, or raises ProtocolError."""
+        """Check a message's header and pass it on, or raise ProtocolError."""
         try:
             self.round.check_header(message, self.name)
             if (message.sender, message.phase) in self._heard:
@@ -201,10 +201,10 @@ class Client(Party, abc.ABC):
 
     @abc.abstractmethod
     def upload(self, vector: Vector) -> Sequence[Message]:
-        """Returns one upload message for each server, to be sent in this order."""
+        """Return one upload message for each server, to be sent in this order."""
 
     def _junk(self, purpose: str = "") -> Vector:
-        """Returns noise that is no secret, so that an attacked run can be repeated."""
+        """Return noise that is no secret, so that an attacked run can be repeated."""
         seed = hashlib.sha256(f"{self.name}/{purpose}".encode()).digest()
         return self.round.layout.expand(seed)
 
@@ -249,14 +249,14 @@ class Server(Party):
         self._pending: dict[str, Vector] = {}
 
     def read_upload(self, message: Message) -> Vector:
-        """Returns the vector to add for an upload; ValueError refuses it.
+        """Return the vector to add for an upload. Raise ValueError to refuse it.
 
         It runs on a fork of the server, so it must change nothing.
         """
         return self.round.layout.unpack(message.body)
 
     def begin(self, phase: str) -> Iterable[Message]:
-        """Returns the messages with which this server opens a phase."""
+        """Return the messages with which this server opens a phase."""
         return ()
 
     def begin_check(self, client: int) -> Iterable[Message]:
@@ -294,7 +294,7 @@ class Server(Party):
         return ()
 
     def commit(self, client: int) -> None:
-        """Adds a client's accepted upload to the sum, for good."""
+        """Add a client's accepted upload to the sum, for good."""
         self._add(self._pending.pop(wire.client_name(client)))
         self.contributors.add(client)
         self._end_check()
@@ -302,12 +302,12 @@ class Server(Party):
     def _commit_many(
         self, clients: Iterable[int], total: Vector, digest: bytes
     ) -> None:
-        """Adds the sum of these clients' accepted uploads, which end in ``digest``."""
+        """Add the sum of these clients' accepted uploads, which end in ``digest``."""
         self._add(total)
         self.contributors.update(clients)
 
     def discard(self, client: int) -> None:
-        """Forgets an upload that not every server accepted."""
+        """Forget an upload that not every server accepted."""
         self._pending.pop(wire.client_name(client), None)
         self._end_check()
 
@@ -317,14 +317,14 @@ class Server(Party):
             self._heard.difference_update((name, VERIFY) for name in self.round.servers)
 
     def fork(self) -> Server:
-        """Returns a copy with an empty sum, to take one group's uploads."""
+        """Return a copy with an empty sum, to take one group's uploads."""
         fork = copy.copy(self)
         fork._start_empty()
         fork._heard = set()
         return fork
 
     def merge(self, fork: Server) -> None:
-        """Takes over the uploads that a fork has added up."""
+        """Take over the uploads that a fork has added up."""
         self.contributors |= fork.contributors
         if fork._sums:
             self._add(fork.sum)

@@ -55,27 +55,40 @@ class Plaintext(Protocol):
         return self.verify
 
     def moduli(self, segment: Segment, clients: int) -> tuple[int, ...]:
-        # In a narrower ring, a value far out of range could wrap to a valid one.
-        return (field.MODULUS,) if self.verify else super().moduli(segment, clients)
+        if self.verify:
+            # In a narrower ring, a value far out of range could wrap to a valid one.
+            return (field.MODULUS,)
+        return super().moduli(segment, clients)
 
     def layout(self, segments: Sequence[Segment], clients: int) -> Layout:
-        return (ProvenLayout if self.verify else super().layout)(segments, clients)
+        if self.verify:
+            return ProvenLayout(segments, clients)
+        return super().layout(segments, clients)
 
     def client(self, round: Round, name: str) -> Client:
-        return (_CheckedClient if self.verify else _Client)(round, name)
+        if self.verify:
+            return _CheckedClient(round, name)
+        return _Client(round, name)
 
     def server(self, round: Round, name: str) -> Server:
-        return (_CheckingServer if self.verify else Server)(round, name)
+        if self.verify:
+            return _CheckingServer(round, name)
+        return Server(round, name)
 
     def _bulk(self, round: Round) -> Bulk | None:
-        # A subclass may have parties of its own.
-        return Bulk(round) if type(self) is Plaintext and not self.verify else None
+        if self.verify or type(self) is not Plaintext:
+            return None  # A subclass may have parties of its own.
+        return Bulk(round)
 
     def cost(self, packed: int, clients: int) -> Cost:
-        return Cost.of(PhaseCost(UPLOAD, upload=HEADER.size + packed + self.verify))
+        upload = HEADER.size + packed
+        if self.verify:
+            upload += len(_SOUND)
+        return Cost.of(PhaseCost(UPLOAD, upload=upload))
 
     def __repr__(self) -> str:
-        return f"{type(self).__qualname__}({'verify=True' if self.verify else ''})"
+        arguments = "verify=True" if self.verify else ""
+        return f"{type(self).__qualname__}({arguments})"
 
 
 class _Client(Client):
@@ -92,7 +105,7 @@ class _CheckedClient(Client):
 
 
 class _CheckingServer(Server):
-    _sound = False  # Of the latest upload.
+    _sound = False  # Whether the latest upload's stand-in proof was sound.
 
     def read_upload(self, message: Message) -> Vector:
         return self.round.layout.unpack(message.body[:-1])

@@ -1,4 +1,11 @@
-"""What a stage's tensors must satisfy, as a statement that a client can prove."""
+"""What a stage's tensors must satisfy, as a statement that a client can prove.
+
+A statement is about one flat vector: the update, whose norm is bounded, then its
+weight, then all other values, each with a range. A segment's `Role` says which part it
+belongs to. Secure sums take no negative numbers, so an update is uploaded with its
+bound added to every element. That *offset* is taken off for the proof, and put back
+for the sum.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +25,11 @@ from tff_secagg.proofs.statement import LARGEST_MAXIMUM, MOST_SIDE_BITS
 from tff_secagg.protocols.layout import Layout, Vector
 from tff_secagg.protocols.segment import Role, Segment
 
-_ORDER = (Role.UPDATE, Role.WEIGHT, None)  # That of a statement's values.
+_ORDER = (Role.UPDATE, Role.WEIGHT, None)  # The order of a statement's values.
 
 
 def weighted_update(size: int) -> list[Segment]:
-    """Returns the segments of an update of ``size`` values, and of its weight."""
+    """Return the segments of an update of ``size`` values, and of its weight."""
     return [
         Segment("update", (size,), 2 * NORM_BOUND, role=Role.UPDATE),
         Segment("weight", (), NORM_BOUND, role=Role.WEIGHT),
@@ -30,12 +37,12 @@ def weighted_update(size: int) -> list[Segment]:
 
 
 def range_bits(segment: Segment) -> int:
-    """Returns how many bits a proof of this tensor's range takes."""
+    """Return how many bits a proof of this tensor's range takes."""
     return segment.size * bits_for(segment.largest)
 
 
 def statement_of(segments: Sequence[Segment], clients: int, servers: int) -> Statement:
-    """Returns what each client proves, or raises InputError naming a tensor."""
+    """Return what each client proves, or raise InputError naming a tensor."""
     for segment in segments:
         if segment.modulus:
             raise _refusal(
@@ -72,10 +79,14 @@ def statement_of(segments: Sequence[Segment], clients: int, servers: int) -> Sta
     try:
         statement.check_clients(clients)
     except InputError as error:
-        widest = max(segments, key=lambda s: s.largest * bool(s.size))
+        widest = max(segments, key=_largest_value)
         problem = str(error).rstrip(".")
         raise _refusal(widest, problem[0].lower() + problem[1:]) from None
     return statement
+
+
+def _largest_value(segment: Segment) -> int:
+    return segment.largest if segment.size else 0
 
 
 def _common_bound(updates: Sequence[Segment], weights: Sequence[Segment]) -> int:
@@ -84,18 +95,21 @@ def _common_bound(updates: Sequence[Segment], weights: Sequence[Segment]) -> int
     if weights and weights[0].size != 1:
         raise _refusal(weights[0], "a weight must be a single number")
     bounds = [(s, s.largest / 2) for s in updates] + [(s, s.largest) for s in weights]
+    if not bounds:
+        return NORM_BOUND
+    first, first_bound = bounds[0]
     for segment, bound in bounds:
         if bound % 1 or not 1 <= bound <= NORM_BOUND:
             raise _refusal(
                 segment, f"its norm bound, {bound}, is no whole number from 1 to 2**25"
             )
-        if bound != bounds[0][1]:
+        if bound != first_bound:
             raise _refusal(
                 segment,
-                f"its norm bound differs from that of {bounds[0][0].name!r}, and a "
+                f"its norm bound differs from that of {first.name!r}, and a "
                 "stage has only one",
             )
-    return int(bounds[0][1]) if bounds else NORM_BOUND
+    return int(first_bound)
 
 
 def _refusal(segment: Segment, problem: str) -> InputError:
@@ -119,7 +133,7 @@ class ProvenLayout(Layout):
         super()._add_blocks(ring, self._in_order(members))
 
     def encode(self, client: int, values: Sequence[Array]) -> Vector:
-        """Checks the norm too, so that an honest client never sends a false claim."""
+        """Check the norm too, so that an honest client never sends a false claim."""
         vector = super().encode(client, values)
         if not self.statement.holds(self.claim(vector)):
             name = next(s.name for s in self.segments if s.role is Role.UPDATE)
@@ -130,7 +144,7 @@ class ProvenLayout(Layout):
         return vector
 
     def claim(self, vector: Vector) -> Integers:
-        """Returns the values that the statement is about: an update has no offset."""
+        """Return the values that the statement is about, less the update's offset."""
         parts = [values for _, values in vector.blocks()]
         if not parts:
             return np.zeros(1, np.int64)
@@ -140,7 +154,7 @@ class ProvenLayout(Layout):
         return integers
 
     def share(self, output: Elements, server: int) -> Vector:
-        """Returns a share of a claim as a vector. The leader restores the offset."""
+        """Return a share of a claim as a vector. The leader restores the offset."""
         if server == 0:
             output, offset = output.copy(), field.elements(self.statement.bound)
             field.accumulate(output[: self.statement.dimension], offset)

@@ -32,7 +32,7 @@ _ROW_HEAD = struct.Struct("<Q16s")  # The entry's length and its checksum.
 
 
 def _row(key: int, entry: bytes, size: int) -> bytes:
-    """Pads an entry. The checksum exposes a sum that is not the wanted row."""
+    """Pad an entry. The checksum exposes a sum that is not the wanted row."""
     checksum = hashlib.sha256(key.to_bytes(8, "little") + entry).digest()[:16]
     return (_ROW_HEAD.pack(len(entry), checksum) + entry).ljust(size, b"\0")
 
@@ -47,7 +47,7 @@ class Table(tuple[bytes, ...]):
         self.row_bytes = _ROW_HEAD.size + longest + -longest % _WORD.itemsize
 
     def __reduce__(self) -> tuple[type[Table], tuple[Sequence[bytes]]]:
-        """Sends a worker only the entries, which are smaller than their rows."""
+        """Pickle only the entries, which are smaller than their rows."""
         return Table, (tuple(self),)
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class TableServer(Party):
         self._key_count = key_count
 
     def send_all(self, client: str) -> Message:
-        """Returns the message with which a lone server hands over the table."""
+        """Return the message with which a lone server hands over the table."""
         return self.message(client, RETRIEVE, self._table.lengths, self._table.joined)
 
     def receive(self, message: Message) -> list[Message]:
@@ -111,7 +111,7 @@ class TableReader(Party):
             ) from None
 
     def queries(self) -> list[Message]:
-        """Returns a share of the keys for each server. All but one are just noise."""
+        """Return a share of the keys for each server. All but one are just noise."""
         shape = len(self._keys), wire.subset_size(len(self._lengths))
         keys, last = np.array(self._keys, np.int64), np.zeros(shape, np.uint8)
         last[np.arange(len(keys)), keys // 8] = 128 >> keys % 8
@@ -138,11 +138,11 @@ class TableReader(Party):
         return []
 
     def answered(self) -> list[str]:
-        """Returns the servers whose replies were accepted."""
+        """Return the servers whose replies were accepted."""
         return [server for server in self._servers if server in self._replies]
 
     def entries(self) -> list[bytes]:
-        """Once all have answered, returns the entries or raises ProtocolError."""
+        """Return the entries once all servers have answered, or raise ProtocolError."""
         replies = [self._replies[server] for server in self._servers]
         if len(replies) == 1:
             starts = self._starts

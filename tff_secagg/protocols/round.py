@@ -95,7 +95,7 @@ class Round:
         return self._context + "/".join((purpose, *parties)).encode()
 
     def derive(self, secret: bytes, purpose: str, *parties: str) -> bytes:
-        """Derives a 256-bit key that serves only this round, purpose and parties."""
+        """Derive a 256-bit key that serves only this round, purpose and parties."""
         return keys.derive(secret, self.context(purpose, *parties))
 
     def header(self, sender: str, recipient: str, phase: str, length: int) -> bytes:
@@ -106,7 +106,7 @@ class Round:
         )
 
     def check_header(self, message: Message, recipient: str) -> None:
-        """Raises ValueError unless the header fits the message and this round."""
+        """Raise ValueError unless the header fits the message and this round."""
         if len(message.payload) < wire.HEADER.size:
             raise ValueError("it is too short to hold a header")
         version, phase, session, *route, length = wire.HEADER.unpack_from(
@@ -123,7 +123,7 @@ class Round:
         wire.expect_size(message.body, length)
 
     def require_clients(self, count: int, phase: str = UPLOAD) -> None:
-        """Aborts the round if ``count`` clients are too few to release a sum."""
+        """Abort the round if ``count`` clients are too few to release a sum."""
         if count < self.min_clients:
             raise RoundAborted(
                 f"Only {count} of {len(self.clients)} clients finished the {phase} "
@@ -132,7 +132,7 @@ class Round:
             )
 
     def require_servers(self, count: int, phase: str) -> None:
-        """Aborts the round if ``count`` servers are too few to finish it."""
+        """Abort the round if ``count`` servers are too few to finish it."""
         if count < self.protocol.servers_needed:
             raise RoundAborted(
                 f"Only {count} of {len(self.servers)} servers were left in the {phase} "

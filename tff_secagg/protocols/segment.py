@@ -75,19 +75,22 @@ class Segment:
 
     @functools.cached_property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @functools.cached_property
     def largest(self) -> int:
         """The largest value that one client can contribute."""
-        return self.modulus - 1 if self.modulus else self.max_input or 0
+        if self.modulus:
+            return self.modulus - 1
+        return self.max_input or 0
 
     def packed_bytes(self, moduli: tuple[int, ...]) -> int:
-        """The bytes that this tensor takes, on its own, when summed in ``moduli``."""
+        """Return the bytes that this tensor takes on its own, summed in ``moduli``."""
         return sum((self.size * (m - 1).bit_length() + 7) // 8 for m in moduli)
 
     def _flattened(self, client: int, value: Array) -> Array:
-        """Returns a client's integers flat, whatever their range."""
+        """Return a client's integers flat, whatever their range."""
         value = np.asarray(value)
         if value.shape != self.shape:
             raise InputError(
@@ -103,7 +106,7 @@ class Segment:
         return flat
 
     def checked(self, client: int, value: Array) -> Array:
-        """Returns a client's value flat and within range. No error shows a value."""
+        """Return a client's value flat and within range. No error shows a value."""
         flat = self._flattened(client, value)
         if not self.size:
             return flat
@@ -121,10 +124,12 @@ class Segment:
         )
 
     def _checked_rows(self, values: Array) -> Array | None:
-        """Returns many clients' values as rows, or None if ``checked`` would raise."""
+        """Return many clients' values as rows, or None if ``checked`` would raise."""
         if values.shape[1:] != self.shape or values.dtype.kind not in "iub":
             return None
         rows = values.reshape(len(values), self.size)
         if not rows.size or all_within(rows, self.largest):
             return rows
-        return remainder(rows, self.modulus) if self.modulus else None
+        if self.modulus:
+            return remainder(rows, self.modulus)
+        return None

@@ -1,4 +1,13 @@
-"""Sums of inputs, masks and messages, computed one cache-sized block at a time."""
+"""Lazy sums of inputs, masks and messages, computed one cache-sized block at a time.
+
+A client may subtract hundreds of masks from a vector of millions of values. Computing
+each step in full would pass through memory hundreds of times. So ``a + b`` computes
+nothing here: a `Vector` is only a list of *terms*, each with a sign. When it is sent,
+summed or decoded, all terms are read block by block, while the block is in the cache.
+
+A term is a function that starts reading it from the front, since a keystream can only
+be read in order and a vector may be computed more than once.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +97,7 @@ class Input:
             block.ring.store(out, *run)
 
     def pack_minus(self, block: Block, mask: Array, out: Array) -> None:
-        """Packs one block of the tensors minus a mask, which is used up."""
+        """Pack one block of the tensors minus a mask, which is used up."""
         if not isinstance(block.ring, SplitRing):
             self._read(block, values := block.empty())
             block.ring.subtract(values, mask)
@@ -127,12 +136,13 @@ class Vector:
         return Vector(self._layout, self._terms + negated)
 
     def masked(self, seeds: Iterable[tuple[bool, bytes]]) -> Vector:
-        """Adds, or else subtracts, each seed's expansion. There may be millions."""
+        """Add each seed's expansion if its flag is True, and subtract it if not."""
         masks = tuple((added, functools.partial(Prg, seed)) for added, seed in seeds)
         return Vector(self._layout, self._terms + masks)
 
     def blocks(self) -> Iterator[tuple[Block, Array]]:
-        """Computes the vector, yielding each block with a new array of its values."""
+        """Compute the vector, yielding each block with a new array of its values."""
+        # The first term is always added, so it is read straight into the result.
         (_, first), *rest = [(added, start()) for added, start in self._terms]
         masks = [(added, term) for added, term in rest if isinstance(term, Prg)]
         readers = [(added, term) for added, term in rest if not isinstance(term, Prg)]
@@ -145,31 +155,42 @@ class Vector:
             for added, read in readers:
                 other = block.empty()
                 read(block, other)
-                (ring.add if added else ring.subtract)(values, other)
+                if added:
+                    ring.add(values, other)
+                else:
+                    ring.subtract(values, other)
             if masks:
                 ring.apply_masks(values, masks)
             yield block, values
 
     def add_to(self, totals: Sequence[Array]) -> None:
-        """Adds this vector to one array for each block."""
+        """Add this vector to one array for each block."""
         for (block, values), total in zip(self.blocks(), totals, strict=True):
             block.ring.add(total, values)
 
     def pack(self) -> Iterator[Array]:
-        """Yields buffers that together make ``layout.packed_size`` bytes."""
+        """Yield buffers that together make ``layout.packed_size`` bytes."""
         for block, values in self.blocks():
             yield from block.ring.pack(values)
 
     def _pack_into(self, out: Array) -> None:
-        """Overwrites ``layout.packed_size`` bytes with what ``pack`` yields."""
+        """Overwrite ``layout.packed_size`` bytes with what ``pack`` yields."""
         (_, first), *rest = self._terms
-        if isinstance(first, Input) and rest and not rest[0][0]:
-            masks = Vector(self._layout, tuple((not a, start) for a, start in rest))
+        # An input minus masks can be checked, masked and packed in a single pass.
+        if isinstance(first, Input) and self._starts_with_subtraction():
+            negated = tuple((not added, start) for added, start in rest)
+            masks = Vector(self._layout, negated)
             for block, mask in masks.blocks():
                 first.pack_minus(block, mask, out[block.packed])
             return
         for block, values in self.blocks():
             block.ring.pack_into(values, out[block.packed])
+
+    def _starts_with_subtraction(self) -> bool:
+        if len(self._terms) < 2:
+            return False
+        second_is_added, _ = self._terms[1]
+        return not second_is_added
 
 
 class Mask(Vector):

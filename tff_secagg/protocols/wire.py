@@ -127,7 +127,7 @@ def server_name(index: int) -> str:
 
 
 def client_position(party: str) -> int | None:
-    """Returns 3 for "client 3", and None for any party that is not a client."""
+    """Return 3 for "client 3", and None for any party that is not a client."""
     role, _, number = party.partition(" ")
     return int(number) if role == "client" and number.isdecimal() else None
 
@@ -151,12 +151,12 @@ def subset_size(universe: int) -> int:
 
 
 def pack_subset(members: Collection[int], universe: Sequence[int]) -> bytes:
-    """Encodes which of ``universe`` are ``members``, in one bit each."""
+    """Encode which of ``universe`` are ``members``, in one bit each."""
     return np.packbits(np.array([i in members for i in universe], bool)).tobytes()
 
 
 def unpack_subset(data: memoryview, universe: Sequence[int]) -> list[int]:
-    """Undoes ``pack_subset``. Raises ValueError for any other bytes."""
+    """Undo ``pack_subset``. Raise ValueError for any other bytes."""
     expect_size(data, subset_size(len(universe)))
     bits = np.unpackbits(np.frombuffer(data, np.uint8))
     if bits[len(universe) :].any():

@@ -1,4 +1,9 @@
-"""A model as one vector of fixed-point integers, and back."""
+"""A model as one vector of fixed-point integers, and back.
+
+Shares must cancel exactly, which floats do not. So each weight is multiplied by a
+*scale* and rounded. With a scale that the user chose, a value is one int64. With none,
+it is a *wide* number of 128 bits (see `wide`), and the vector has two columns.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +25,8 @@ MAX_ENCODED = 2**38
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
+    """One named array of a model, without its values."""
+
     name: str
     shape: tuple[int, ...]
     integer: bool
@@ -40,7 +47,9 @@ def layout_of(
     model: Mapping[str, Array], order: Sequence[str] | None, source: str
 ) -> Layers:
     """Return the model's layers, in ``order`` if that is given."""
-    uses = collections.Counter(list(model) if order is None else order)
+    if order is None:
+        order = list(model)
+    uses = collections.Counter(order)
     for name, count in uses.items():
         if name not in model:
             raise InputError(f"{source} has a different layout: no layer {name!r}.")
@@ -99,14 +108,18 @@ class Encoding:
         return sum(layer.size for layer in self.layout)
 
     def limit(self, layer: Layer) -> int:
-        """Return the largest magnitude in this layer: encoded, or a wide whole part."""
+        """Return a layer's largest encoded value, or a wide number's whole part."""
         if self.scale is None:
             return wide.LIMIT
-        return MAX_ENCODED if layer.integer else round(self.scale * self.clamp)
+        if layer.integer:
+            return MAX_ENCODED
+        return round(self.scale * self.clamp)
 
     def empty(self) -> Array:
         """Return a vector to fill."""
-        return np.empty(self.size if self.scale else (self.size, 2), np.int64)
+        if self.scale is None:
+            return np.empty((self.size, 2), np.int64)
+        return np.empty(self.size, np.int64)
 
     def parts(self, values: Array) -> Iterator[tuple[Layer, Array]]:
         """Yield each layer with a view of its part of ``values``."""
@@ -118,7 +131,7 @@ class Encoding:
     def encode(
         self, model: Mapping[str, Array], source: str, *, clamps: bool
     ) -> tuple[Array, int]:
-        """Return the vector, and the number of floats that were clamped, if any may."""
+        """Return the vector, and how many floats were clamped if ``clamps`` allows."""
         values, clamped = self.empty(), 0
         for layer, part in self.parts(values):
             weights = model[layer.name].astype(np.float64).ravel()
@@ -177,13 +190,21 @@ class Encoding:
 
 
 def add(one: Array, other: Array) -> Array:
-    """Add two vectors of either kind."""
-    return wide.add(one, other) if one.ndim == 2 else one + other
+    """Add two vectors, of wide numbers or of int64."""
+    if _is_wide(one):
+        return wide.add(one, other)
+    return np.asarray(one + other)
 
 
 def subtract(one: Array, other: Array) -> Array:
-    """Subtract two vectors of either kind."""
-    return wide.subtract(one, other) if one.ndim == 2 else one - other
+    """Subtract two vectors, of wide numbers or of int64."""
+    if _is_wide(one):
+        return wide.subtract(one, other)
+    return np.asarray(one - other)
+
+
+def _is_wide(vector: Array) -> bool:
+    return vector.ndim == 2
 
 
 def _narrowed(values: Array, dtype: np.dtype[np.generic]) -> Array:
@@ -191,4 +212,6 @@ def _narrowed(values: Array, dtype: np.dtype[np.generic]) -> Array:
     with np.errstate(over="ignore"):
         narrow = values.astype(dtype)
     fits = np.isfinite(narrow) if dtype.kind == "f" else narrow == values
-    return narrow if fits.all() else values
+    if fits.all():
+        return narrow
+    return values

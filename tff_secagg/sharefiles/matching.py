@@ -11,29 +11,27 @@ from tff_secagg.support.checks import whole_number
 
 
 def check_same_run(share: Share, other: Share) -> None:
+    """Refuse two shares that differ in anything that both of them state."""
     both = f"{other.path} and {share.path}"
     if share.text != other.text:
         raise InputError(f"{both} are from different runs: only one of them is text.")
     if share.run and other.run:
-        mine, theirs = share.run.encoding, other.run.encoding
-        for what, one, another in (
-            ("are from different runs", other.run.name, share.run.name),
-            (
-                "count different numbers of clients",
-                other.run.clients,
-                share.run.clients,
-            ),
-            (
-                "count different numbers of servers",
-                other.run.servers,
-                share.run.servers,
-            ),
-            ("have different scales", theirs.scale, mine.scale),
-            ("have different clamps", theirs.clamp, mine.clamp),
-        ):
+        mine, theirs = share.run, other.run
+
+        def require_equal(problem: str, one: object, another: object) -> None:
             if one != another:
-                raise InputError(f"{both} {what}: {one!r} and {another!r}.")
-        check_same_layout(mine.layout, str(share.path), theirs.layout, str(other.path))
+                raise InputError(f"{both} {problem}: {one!r} and {another!r}.")
+
+        require_equal("are from different runs", theirs.name, mine.name)
+        counts = "count different numbers of"
+        require_equal(f"{counts} clients", theirs.clients, mine.clients)
+        require_equal(f"{counts} servers", theirs.servers, mine.servers)
+        encoding, wanted = mine.encoding, theirs.encoding
+        require_equal("have different scales", wanted.scale, encoding.scale)
+        require_equal("have different clamps", wanted.clamp, encoding.clamp)
+        check_same_layout(
+            encoding.layout, str(share.path), wanted.layout, str(other.path)
+        )
     if len(share.values) != len(other.values):
         raise InputError(
             f"{both} hold {len(other.values):,} and {len(share.values):,} values: one "
@@ -47,7 +45,9 @@ def count_clients(total: Share, stated: int | None) -> int | None:
         stated = whole_number("clients", stated, 1, MAX_CLIENTS)
     if not total.splits:
         return stated
-    expected = total.run.clients if total.run else stated or max(total.splits) + 1
+    expected = stated or max(total.splits) + 1
+    if total.run:
+        expected = total.run.clients
     if stated not in (None, expected) or max(total.splits) >= expected:
         found = max(expected, max(total.splits) + 1)
         raise InputError(
@@ -95,5 +95,8 @@ def check_all_servers(sums: Sequence[Share]) -> None:
 
 def _clients(numbers: Collection[int]) -> str:
     listed = ", ".join(map(str, sorted(numbers)[:10]))
-    more = f" and {len(numbers) - 10} more" if len(numbers) > 10 else ""
-    return f"client{'s' * (len(numbers) > 1)} {listed}{more}"
+    if len(numbers) == 1:
+        return f"client {listed}"
+    if len(numbers) > 10:
+        listed += f" and {len(numbers) - 10} more"
+    return f"clients {listed}"

@@ -107,8 +107,9 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
 
 def _as_array(layer: object, source: str, name: str) -> Array:
     if hasattr(layer, "detach"):  # PyTorch: perhaps on a GPU, or with a gradient.
-        tensor = layer.detach().cpu()
-        layer = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
+        layer = tensor = layer.detach().cpu()
+        if "bfloat16" in str(tensor.dtype):  # PyTorch cannot hand that type to NumPy.
+            layer = tensor.float()
     array = np.asarray(layer)
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)

@@ -39,7 +39,7 @@ class Run:
     def lane(self, layer: Layer) -> np.dtype[np.generic]:
         """Return the integer type whose wrap-around is this layer's modulus."""
         if self.encoding.scale is None:
-            return np.dtype("<i8")  # Two of them, the fraction first.
+            return np.dtype("<i8")  # A wide number takes two, the fraction first.
         fits = self.clients * self.encoding.limit(layer) < 2**31
         return np.dtype("<i4" if fits else "<i8")
 
@@ -86,7 +86,7 @@ def check_version(path: Path, version: object) -> None:
 def share_from_header(
     path: Path, text: bool, header: dict[str, Any], values: Array
 ) -> Share:
-    """The inverse of ``Share.header``."""
+    """Undo ``Share.header``."""
     try:
         run = header["run"] and _run_from_header(header["run"])
         splits = {int(client): name for client, name in header["splits"].items()}

@@ -157,12 +157,17 @@ def _encoding(
     layout: Layers, scale: float | None, clamp: float | None, text: bool
 ) -> Encoding:
     """Return the encoding asked for. Without a clamp, its range is all that fits."""
-    if scale is not None or text:
-        scale = float(number("scale", TEXT_SCALE if scale is None else scale))
-    if clamp is None and text:
-        clamp = TEXT_RANGE
-    elif clamp is None:
-        clamp = MAX_ENCODED // scale if scale else wide.LIMIT
+    if scale is None and text:
+        scale = TEXT_SCALE
+    if scale is not None:
+        scale = float(number("scale", scale))
+    if clamp is None:
+        if text:
+            clamp = TEXT_RANGE
+        elif scale:
+            clamp = MAX_ENCODED // scale
+        else:
+            clamp = wide.LIMIT
     return Encoding(layout, scale, float(number("clamp", clamp)))
 
 
@@ -190,7 +195,9 @@ def _place_in_run(
 def _shares(
     secret: Array, run: Run, client: int, text: bool, folder: Path
 ) -> Iterator[Share]:
+    """Yield a random share for each server but the last, which gets what is left."""
     splits = {client: secrets.token_hex(8)}
+    suffix = "txt" if text else "share"
     for index, server in enumerate(SERVER_NAMES[: run.servers], 1):
         if index == run.servers:
             values = secret
@@ -198,7 +205,7 @@ def _shares(
             values = text_format.mask(run.encoding)
         else:
             values = binary_format.mask(secret)
-        path = folder / f"{server}_C{client:03}.{'txt' if text else 'share'}"
+        path = folder / f"{server}_C{client:03}.{suffix}"
         yield Share(path, text, run, server, splits, values)
         secret = subtract(secret, values)
 

@@ -128,7 +128,9 @@ def combine(
     result = encoding.decode(total, model, clients if mean else 1)
     if out is not None:
         write_model(result, Path(out), overwrite)
-    return [result[name] for name in model] if is_weight_list(like) else result
+    if is_weight_list(like):
+        return [result[name] for name in model]
+    return result
 
 
 class _ServerSum:
@@ -168,10 +170,15 @@ def _read_all(paths: Iterable[PathLike]) -> Iterator[Share]:
     """Yield the shares one at a time, each checked to be of the same run."""
     reference: Share | None = None
     unnamed: dict[bytes, Path] = {}
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    for path in map(Path, paths):
         content = path.read_bytes()
-        is_binary = content and binary_format.MAGIC.startswith(content[:8])
-        share = (binary_format if is_binary else text_format).decode(path, content)
+        # A file that is cut off inside its magic bytes is binary too.
+        if content and binary_format.MAGIC.startswith(content[:8]):
+            share = binary_format.decode(path, content)
+        else:
+            share = text_format.decode(path, content)
         if reference:
             matching.check_same_run(share, reference)
         if not reference or (share.run and not reference.run):
@@ -201,9 +208,11 @@ def _encoding(
     order: Sequence[str] | None,
 ) -> Encoding:
     """Return the encoding that the share records, or else the one asked for."""
-    scale = None if scale is None else number("scale", scale)
+    if scale is not None:
+        scale = number("scale", scale)
     if share.run is None:
-        scale = TEXT_SCALE if scale is None else scale
+        if scale is None:
+            scale = TEXT_SCALE
         encoding = Encoding(layout_of(model, order, source), scale, TEXT_RANGE)
     else:
         encoding = share.run.encoding
@@ -222,12 +231,13 @@ def _encoding(
 
 
 def _reveal(sums: Sequence[Share], described: Share, encoding: Encoding) -> Array:
+    """Add the servers' sums. A total beyond its bound shows shares that do not fit."""
     run = described.run
     total = functools.reduce(add_vectors, (share.values for share in sums))
     most = run.clients if run else text_format.MAX_CLIENTS
     for layer, part in encoding.parts(total):
         if run and not described.text:
-            part[:] = part.astype(run.lane(layer))
+            part[:] = part.astype(run.lane(layer))  # Reduces by the modulus.
         bound = most * encoding.limit(layer)
         whole = part if encoding.scale else part[:, 1]
         if ((whole < -bound) | (whole > bound)).any():

@@ -47,7 +47,7 @@ def check_run(run: Run) -> None:
 def check_layers_survive(
     encoding: Encoding, model: Mapping[str, Array], values: Array, source: str
 ) -> None:
-    """Refuse a layer of which the scale that other tools expect leaves nothing."""
+    """Refuse a layer that rounds to all zeros at the other tools' scale."""
     for layer, part in encoding.parts(values):
         if model[layer.name].any() and not part.any():
             raise InputError(
@@ -122,7 +122,7 @@ def _checked(path: Path, header_path: Path, text: str, lines: list[str]) -> Shar
 
 
 def _checksum(header: dict[str, object], values: Array) -> str:
-    # It covers the numbers, since an editor may change their spelling or line ends.
+    # It covers the numbers and not the text, which an editor may reformat.
     described = json.dumps(header, sort_keys=True).encode()
     return hashlib.sha256(described + values.astype("<i8").tobytes()).hexdigest()
 
@@ -135,6 +135,7 @@ def _parse(path: Path, lines: list[str]) -> Array:
         return np.array(cells, np.int64)
     except (OverflowError, ValueError):
         pass
+    # Some tools write integers as floats, such as 1.234e+03.
     numbers = [
         _parse_line(path, number, cell)
         for number, line in enumerate(lines, 1)

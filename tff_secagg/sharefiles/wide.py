@@ -15,12 +15,14 @@ _UNIT = 2.0**64
 
 
 def add(one: Array, other: Array) -> Array:
+    """Return the sums, carrying from the fraction into the whole part."""
     total: Array = one + other
     total[:, 1] += _fraction(total) < _fraction(one)
     return total
 
 
 def subtract(one: Array, other: Array) -> Array:
+    """Return the differences, borrowing from the whole part."""
     difference: Array = one - other
     difference[:, 1] -= _fraction(one) < _fraction(other)
     return difference

@@ -1,4 +1,4 @@
-"""The one set of checks for arguments. Each returns the value as plain Python.
+"""The one set of checks for arguments. Each returns a built-in Python value.
 
 A number is a Python, NumPy or eager TensorFlow scalar, but never a bool or NaN.
 """
@@ -23,12 +23,16 @@ def _as_number(value: object) -> float | None:
     """Return a scalar as a Python int or float, and None for anything else."""
     if not isinstance(value, numbers.Real) and hasattr(value, "dtype"):
         array = np.asarray(value)
-        value = array.item() if array.ndim == 0 else None
+        if array.ndim > 0:
+            return None
+        value = array.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
     if isinstance(value, numbers.Integral):
         return int(value)
-    return None if math.isnan(value) else float(value)
+    if math.isnan(value):
+        return None
+    return float(value)
 
 
 def _refusal(name: str, wanted: str, value: object) -> InputError:
@@ -46,8 +50,9 @@ def within(name: str, value: object, least: float, most: float = math.inf) -> fl
     """Check for a finite number from ``least`` to ``most``."""
     checked = number(name, value)
     if not least <= checked <= most or abs(checked) == math.inf:
-        end = "up, and finite" if most == math.inf else f"to {most:g}"
-        raise _refusal(name, f"from {least:g} {end}", value)
+        if most == math.inf:
+            raise _refusal(name, f"from {least:g} up, and finite", value)
+        raise _refusal(name, f"from {least:g} to {most:g}", value)
     return checked
 
 
@@ -69,10 +74,12 @@ def fraction(name: str, value: object) -> float:
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     """Check for a whole number in a range. 8.0 counts as one, and 8.5 does not."""
-    checked, highest = _as_number(value), math.inf if most is None else most
+    checked = _as_number(value)
+    highest = math.inf if most is None else most
     if checked is None or checked % 1 != 0 or not least <= checked <= highest:
-        span = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise _refusal(name, f"a whole number {span}", value)
+        if most is None:
+            raise _refusal(name, f"a whole number of at least {least}", value)
+        raise _refusal(name, f"a whole number from {least} to {most}", value)
     return int(checked)
 
 

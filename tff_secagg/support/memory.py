@@ -1,6 +1,7 @@
-"""Spares clients the page faults of fresh memory, which can outweigh their work.
+"""Asks Linux for huge pages under a large new buffer. Elsewhere it does nothing.
 
-This is a hint to Linux, and does nothing elsewhere.
+Writing to fresh memory costs a page fault for every 4 kB, which for a long upload can
+take longer than the cryptography.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import sys
 import numpy as np
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
-LARGEST_REUSED_BYTES = 32 << 20  # The most that glibc allows.
+LARGEST_REUSED_BYTES = 32 << 20  # glibc maps any larger block afresh each time.
 
 
 def ask_for_huge_pages(buffer: memoryview) -> None:

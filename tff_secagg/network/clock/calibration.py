@@ -21,20 +21,20 @@ def _fastest(step: Callable[[], object], calls: int) -> float:
 
 
 def byte_seconds() -> float:
-    """Returns the time to mask one byte."""
+    """Return the time to mask one byte."""
     ring, total = Ring(2**32), np.zeros(_VALUES, np.uint32)
     masks = [(True, Prg(new_seed()))]
     return _fastest(lambda: ring.apply_masks(total, masks), 20) / total.nbytes
 
 
 def agreement_seconds() -> float:
-    """Returns the time for one key agreement."""
+    """Return the time for one key agreement."""
     own, other = KeyPair(new_seed()), KeyPair(new_seed())
     return _fastest(lambda: own.agree(other.public), 20)
 
 
 def proof_seconds() -> float:
-    """Returns the time to prove one value of an update. Verifying takes as long."""
+    """Return the time to prove one value of an update. Verifying takes as long."""
     statement, values = proofs.Statement(_VALUES), np.ones(_VALUES, np.int64)
     nonce = bytes(proofs.NONCE_BYTES)
     return _fastest(lambda: proofs.shard(statement, values, nonce), 1) / _VALUES

@@ -200,12 +200,13 @@ class Network:
             raise InputError(f"name must be {' or '.join(PRESETS)}, not {name!r}.")
         from scipy.stats import lognorm
 
-        figures = {
-            key: lognorm(value[1], scale=value[0])
-            if isinstance(value, tuple)
-            else value
-            for key, value in PRESETS[name].items()
-        }
+        figures: dict[str, Varying] = {}
+        for key, value in PRESETS[name].items():
+            if isinstance(value, tuple):
+                median, sigma = value
+                figures[key] = lognorm(sigma, scale=median)
+            else:
+                figures[key] = value
         return cls(**(_PRESET_PRICES | figures | changes))  # type: ignore[arg-type]
 
     def calibrated(self) -> Network:
@@ -228,7 +229,7 @@ class Network:
         )
 
     def _links(self, positions: Sequence[int], ids: Ids | None = None) -> Links:
-        """Returns a cohort's figures, with speeds capped by each one's share."""
+        """Return a cohort's figures, with speeds capped by ``server_capacity``."""
         columns, chances = [], None
         for index, (name, check) in enumerate(_OF_CLIENTS.items()):
             value = getattr(self, name)
@@ -246,7 +247,7 @@ class Network:
         return Links(uplink.clip(max=share), downlink.clip(max=share), latency, compute)
 
     def _work_seconds(self, client: Work, server: Work) -> tuple[float, float]:
-        """Returns what a client's cryptography takes, and a server's."""
+        """Return what a client's cryptography takes, and a server's."""
         of_client, of_server = (
             work.bytes * self.byte_seconds
             + work.agreements * self.agreement_seconds
@@ -256,8 +257,10 @@ class Network:
         return of_client * self.client_slowdown, of_server
 
     def _wave_seconds(self, size: int) -> float:
-        """Returns how long so many bytes, sent together, take between servers."""
-        return self.server_latency + size / self.server_link if size else 0.0
+        """Return how long so many bytes, sent together, take between servers."""
+        if not size:
+            return 0.0
+        return self.server_latency + size / self.server_link
 
     def __repr__(self) -> str:
         given = (
@@ -269,7 +272,7 @@ class Network:
 
 
 def _shown(value: object) -> str:
-    """Spells out a distribution's parameters, by which run folders tell two apart."""
+    """Show a setting. A distribution's own ``repr`` would leave out its parameters."""
     if not (
         hasattr(value, "dist") and hasattr(value, "args") and hasattr(value, "kwds")
     ):

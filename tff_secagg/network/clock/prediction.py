@@ -24,7 +24,7 @@ class Prediction(NamedTuple):
 def predict(
     network: Network, links: Links, protocol: Protocol, segments: Sequence[Segment]
 ) -> Prediction:
-    """Gives the clock's own result for a round in which no client is late.
+    """Give the clock's own result for a round in which no client is late.
 
     Otherwise it is an estimate, as messages keep the sizes of a full round.
     """
@@ -40,7 +40,8 @@ def predict(
         if step.download:
             ends += links.latency + step.download / links.downlink
         if step.upload:
-            ends += of_client + links.compute * (step.phase == UPLOAD)
+            compute = links.compute if step.phase == UPLOAD else 0.0
+            ends += of_client + compute
             ends += links.latency + step.upload / links.uplink
         seconds += min(float(ends[present].max(initial=0)), deadline) + of_server
         seconds += sum(map(network._wave_seconds, step.between_servers))

@@ -47,14 +47,14 @@ class Timeline:
     phases: tuple[Phase, ...]
 
     def by_phase(self) -> dict[str, float]:
-        """Returns the seconds of each phase, added up over the stages."""
+        """Return the seconds of each phase, added up over the stages."""
         totals: dict[str, float] = {}
         for phase in self.phases:
             totals[phase.name] = totals.get(phase.name, 0.0) + phase.seconds
         return totals
 
     def plot(self) -> Figure:
-        """Draws a row for each client, and one for the servers."""
+        """Draw a row for each client, and one for the servers."""
         from matplotlib.collections import PolyCollection
         from matplotlib.figure import Figure
         from matplotlib.lines import Line2D

@@ -32,7 +32,9 @@ def _union(groups: Iterable[Iterable[int]]) -> tuple[int, ...]:
 
 
 def _listed(clients: Sequence[int]) -> str:
-    shown = ", ".join(map(str, clients[:5])) + ", ..." * (len(clients) > 5)
+    shown = ", ".join(map(str, clients[:5]))
+    if len(clients) > 5:
+        shown += ", ..."
     return f"{len(clients):,} (at {shown})"
 
 
@@ -90,12 +92,16 @@ class Report:
     @property
     def simulated_by_phase(self) -> dict[str, float]:
         """The simulated seconds of each phase. It is empty without a ``Network``."""
-        return self.timeline.by_phase() if self.timeline else {}
+        if self.timeline is None:
+            return {}
+        return self.timeline.by_phase()
 
     @property
     def simulated_seconds(self) -> float | None:
         """How long the round took on the ``Network``, or None without one."""
-        return sum(self.simulated_by_phase.values(), 0.0) if self.timeline else None
+        if self.timeline is None:
+            return None
+        return sum(self.simulated_by_phase.values(), 0.0)
 
     def plot_timeline(self) -> Figure:
         """Draw when each client downloaded, worked and uploaded, and who was late.
@@ -119,7 +125,7 @@ class Report:
 
     @classmethod
     def _combine(cls, reports: Sequence[Report]) -> Report:
-        """Joins the stages of one call. The contributors are the last stage's."""
+        """Join the stages of one call. The contributors are the last stage's."""
         steps = {step: None for report in reports for step in report.timings}
         transcripts = [r.transcript for r in reports if r.transcript is not None]
         timelines = [r.timeline for r in reports if r.timeline is not None]

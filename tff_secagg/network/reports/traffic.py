@@ -1,4 +1,9 @@
-"""The encoded bytes of a round, by party, direction, phase and tensor."""
+"""The encoded bytes of a round, by party, direction, phase and tensor.
+
+A long run keeps a report for every round, and a round may have millions of clients. So
+the clients' byte counts are stored compactly, in a `_Column` for each phase and
+direction, and every total is computed from those when it is asked for.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +40,7 @@ class TensorTraffic(NamedTuple):
 
 
 class _Column:
-    """A byte count for each client. Few are distinct, so most take one byte each."""
+    """A byte count for each client, stored as an index into the few distinct counts."""
 
     def __init__(self, counts: Array) -> None:
         self._values, codes = np.unique(counts, return_inverse=True)
@@ -107,9 +112,11 @@ class Traffic:
         ]
         columns = [(*key, _Column(column)) for key, column in counts.items()]
         used = dict.fromkeys(phase for _, phase in (*record.sent, *record.received))
-        late = (UPLOAD, *[VERIFY] * protocol.checks_uploads)
-        late += protocol.closing_phases
-        phases = [p for p in used if p not in late] + [p for p in late if p in used]
+        # Clients take turns, so one may upload before another first uses a phase.
+        last = [UPLOAD, *protocol.closing_phases]
+        if protocol.checks_uploads:
+            last.insert(1, VERIFY)
+        phases = [p for p in used if p not in last] + [p for p in last if p in used]
         return cls(clients, phases, columns, servers, tensors)
 
     @classmethod
@@ -126,8 +133,11 @@ class Traffic:
         )
 
     def _with_tensors(self, rows: Iterable[tuple[str, str, int, int]]) -> Traffic:
-        """Lists tensors sent in the clear: (name, direction, parameters, bytes)."""
-        added = [TensorTraffic(*row, clear_bytes=row[3]) for row in rows]
+        """List tensors sent in the clear: (name, direction, parameters, bytes)."""
+        added = [
+            TensorTraffic(name, direction, parameters, size, clear_bytes=size)
+            for name, direction, parameters, size in rows
+        ]
         tensors = sorted((*added, *self.tensors), key=lambda row: row.direction)
         return Traffic(
             self._clients, self._phases, self._columns, self._servers, tensors
@@ -164,7 +174,9 @@ class Traffic:
         counts = enumerate(self._of_clients(direction).tolist())
         totals = {client_name(position): size for position, size in counts}
         for (party, _, its_direction), size in sorted(self._servers.items()):
-            totals[party] = totals.get(party, 0) + size * (its_direction == direction)
+            totals.setdefault(party, 0)
+            if its_direction == direction:
+                totals[party] += size
         return totals
 
     @property
@@ -172,7 +184,8 @@ class Traffic:
         """The bytes that all parties together sent in each phase."""
         totals = {p: int(self._of_clients(SENT, p).sum()) for p in self._phases}
         for (_, phase, direction), size in self._servers.items():
-            totals[phase] += size * (direction == SENT)
+            if direction == SENT:
+                totals[phase] += size
         return totals
 
     @property
@@ -188,7 +201,9 @@ class Traffic:
         the floats' size, and a float split over two integers counts twice.
         """
         clear = sum(t.clear_bytes for t in self.tensors if t.direction == "upload")
-        return int(self._of_clients(SENT).max(initial=0)) / clear if clear else math.nan
+        if not clear:
+            return math.nan
+        return int(self._of_clients(SENT).max(initial=0)) / clear
 
     def _rows(self) -> Iterator[tuple[str, str, str, int]]:
         for phase in self.by_phase:
@@ -201,7 +216,7 @@ class Traffic:
             yield (*key, size)
 
     def to_dataframe(self) -> pd.DataFrame:
-        """Returns rows of ``party``, ``phase``, ``direction`` and ``bytes``.
+        """Return rows of ``party``, ``phase``, ``direction`` and ``bytes``.
 
         The direction is "sent" or "received".
         """
@@ -213,7 +228,7 @@ class Traffic:
     def log(
         self, logger: logging.Logger | None = None, level: int = logging.INFO
     ) -> None:
-        """Logs the tables, by default to "tff_secagg.traffic"."""
+        """Log the tables, by default to "tff_secagg.traffic"."""
         (logger or logging.getLogger("tff_secagg.traffic")).log(level, "%s", self)
 
     def _tables(self) -> list[_Table]:

@@ -16,6 +16,11 @@ from tff_secagg.support.text_tables import html_table, text_table
 _HEADERS = ("phase", "from", "to", "messages", "bytes")
 
 
+def _label(party: str) -> str:
+    """Return a party's name in the printed table, where all clients share a row."""
+    return party if client_position(party) is None else "clients"
+
+
 class Transcript(Sequence[Message]):
     """The sequence of messages that arrived in a round, as ``report.transcript``.
 
@@ -75,7 +80,9 @@ class Transcript(Sequence[Message]):
         known = self.parties
         for party in parties:
             if party not in known:
-                shown = known if len(known) < 9 else (*known[:2], "...", *known[-6:])
+                shown = known
+                if len(known) > 8:
+                    shown = (*known[:2], "...", *known[-6:])
                 raise InputError(
                     f"{party!r} has no message in this transcript. Its parties are: "
                     f"{', '.join(shown)}."
@@ -123,31 +130,29 @@ class Transcript(Sequence[Message]):
         return vectors
 
     def modulus(self, tensor: str | None = None) -> int:
-        """Returns the size of the ring in which ``vectors`` lie."""
+        """Return the size of the ring in which ``vectors`` lie."""
         round, index = self._find(tensor)
         return math.prod(round.layout.moduli[index])
 
     def _find(self, tensor: str | None) -> tuple[Round, int]:
+        """Return the stage and index of the largest tensor with this name, or any."""
         found = [
             (segment, round, index)
             for round in dict.fromkeys(round for round, _ in self._entries)
             for index, segment in enumerate(round.layout.segments)
         ]
-        matches = [entry for entry in found if tensor in (None, entry[0].name)]
+        matches = [(s, round, i) for s, round, i in found if tensor in (None, s.name)]
         if not matches:
             names = ", ".join(repr(segment.name) for segment, _, _ in found) or "none"
             raise InputError(f"No secure sum is called {tensor!r}. There are: {names}.")
-        return max(matches, key=lambda entry: entry[0].size)[1:]
+        _, round, index = max(matches, key=lambda match: match[0].size)
+        return round, index
 
     def _rows(self) -> list[tuple[object, ...]]:
         counts: Counter[tuple[str, ...]] = Counter()
         sizes: Counter[tuple[str, ...]] = Counter()
         for m in self:
-            ends = (m.sender, m.recipient)
-            key = (
-                m.phase,
-                *(p if client_position(p) is None else "clients" for p in ends),
-            )
+            key = m.phase, _label(m.sender), _label(m.recipient)
             counts[key] += 1
             sizes[key] += len(m.payload)
         return [(*key, counts[key], sizes[key]) for key in counts]

@@ -1,4 +1,13 @@
-"""Additive secret sharing between two or more servers."""
+"""Additive secret sharing between two or more servers.
+
+A client splits its input into one share for each server, such that the shares add up to
+the input and any fewer than all of them are uniformly random. Each server adds up its
+shares of all clients. The *helpers* then send their sums to the *leader*, server 0,
+which adds them to its own and gets the total.
+
+A helper's share is random, so the client sends only the seed that expands to it. The
+upload is then one vector long, however many servers there are.
+"""
 
 from __future__ import annotations
 
@@ -63,11 +72,14 @@ class Additive(Protocol):
         return _Client(round, name)
 
     def server(self, round: Round, name: str) -> Server:
-        return (Leader if name == self.coordinator else _Helper)(round, name)
+        if name == self.coordinator:
+            return Leader(round, name)
+        return _Helper(round, name)
 
     def _bulk(self, round: Round) -> Bulk | None:
-        # A subclass may have parties of its own.
-        return _Bulk(round) if type(self) is Additive else None
+        if type(self) is not Additive:
+            return None  # A subclass may have parties of its own.
+        return _Bulk(round)
 
     def sum_may_be_known(self, round: Round, contributors: int, replies: int) -> bool:
         # The servers hold the sum together, but an honest one keeps a small sum back.
@@ -82,7 +94,7 @@ class Additive(Protocol):
 
 
 def _key(round: Round, body: bytes, client: str, helper: str) -> bytes:
-    """Derives a key from the helper's upload: a seed, and the broadcast's digest."""
+    """Derive a key from the helper's upload: a seed, and the broadcast's digest."""
     return round.derive(body, "share", client, helper)
 
 
@@ -117,9 +129,8 @@ class _Bulk(Bulk):
                 clients, helper, SEED_BYTES, digest
             )
             drawn = b"".join([new_seed() for _ in clients])
-            bodies[:, :SEED_BYTES] = np.frombuffer(drawn, np.uint8).reshape(
-                -1, SEED_BYTES
-            )
+            seeds = np.frombuffer(drawn, np.uint8).reshape(-1, SEED_BYTES)
+            bodies[:, :SEED_BYTES] = seeds
             shares = self._shares(clients, helper, bodies)
             for block, own, share in zip(self.blocks, rows, shares, strict=True):
                 block.ring.subtract(own, share)

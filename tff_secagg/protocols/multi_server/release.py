@@ -13,7 +13,7 @@ RELEASE = "release"
 
 
 def release_step(holders: int, packed: int, clients: int) -> PhaseCost:
-    """Predicts the requests to so many share holders, and their sums in reply."""
+    """Predict the requests to so many share holders, and their sums in reply."""
     request, reply = HEADER.size + wire.subset_size(clients), HEADER.size + packed
     return PhaseCost(RELEASE, between_servers=(holders * request, holders * reply))
 

@@ -1,4 +1,15 @@
-"""Shamir sharing between servers, any ``threshold`` of which finish the round."""
+"""Shamir sharing between servers, any ``threshold`` of which finish the round.
+
+Each server adds up its Shamir shares of all clients, which gives a share of the total.
+A *collector*, which receives no client's share, interpolates the total from those sums.
+That works only for sums over the same clients, so the round has three more phases:
+
+- "quorum", before the upload: the collector finds out which servers are there. A client
+  counts if all of those accept its shares.
+- "agree": each server that is left tells the collector which clients it holds.
+- "release": the collector asks the servers that agree for their sums. If there are more
+  than ``threshold``, it checks that the spare ones lie on the same polynomial.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +96,9 @@ class Threshold(Protocol):
         return _Client(round, name)
 
     def server(self, round: Round, name: str) -> Server:
-        return (_Collector if name == COLLECTOR else _Holder)(round, name)
+        if name == COLLECTOR:
+            return _Collector(round, name)
+        return _Holder(round, name)
 
     def vector_bytes(self, packed: int) -> int:
         return self.servers * packed
@@ -145,7 +158,7 @@ class _Collector(Server):
     def __init__(self, round: Round, name: str) -> None:
         super().__init__(round, name)
         self._quorum: list[str] = []
-        self._holdings: dict[str, frozenset[int]] = {}
+        self._holdings: dict[str, frozenset[int]] = {}  # Each server's contributors.
         self._sums_by_point: dict[int, Vector] = {}
 
     def begin(self, phase: str) -> list[Message]:
@@ -154,9 +167,9 @@ class _Collector(Server):
             return [self.message(server, QUORUM) for server in round.servers]
         if phase == AGREE:
             return []
-        votes = Counter(self._holdings.values()).most_common(1)
-        agreed, count = votes[0] if votes else (frozenset[int](), 0)
-        round.require_servers(count, AGREE)
+        votes = Counter(self._holdings.values())
+        agreed = max(votes, key=votes.__getitem__, default=frozenset[int]())
+        round.require_servers(votes[agreed], AGREE)
         round.require_clients(len(agreed))
         clients = wire.pack_subset(agreed, round.clients)
         return [
@@ -167,7 +180,8 @@ class _Collector(Server):
 
     def receive(self, message: Message) -> list[Message]:
         server, round = message.sender, self.round
-        if server not in (round.servers if message.phase == QUORUM else self._quorum):
+        allowed = round.servers if message.phase == QUORUM else self._quorum
+        if server not in allowed:
             raise ValueError("it is not in the quorum")
         if message.phase == QUORUM:
             wire.expect_size(message.body, 0)
@@ -188,7 +202,8 @@ class _Collector(Server):
         self.round.require_servers(len(sums), RELEASE)
         totals = []
         for blocks in zip(*(vector.blocks() for vector in sums.values()), strict=True):
-            prime = blocks[0][0].ring.modulus
+            block, _ = blocks[0]
+            prime = block.ring.modulus
             shares = {p: values for p, (_, values) in zip(sums, blocks, strict=True)}
             total = _reconstruct(shares, threshold, prime)
             if total is None:
@@ -200,7 +215,7 @@ class _Collector(Server):
 def _reconstruct(
     shares: Mapping[int, Array], threshold: int, prime: int
 ) -> Array | None:
-    """Returns the secret, or None if a spare share lies off the polynomial."""
+    """Return the secret, or None if a spare share lies off the polynomial."""
     points = list(shares)[:threshold]
     rows = np.stack([shares[point] for point in points])
     for spare in list(shares)[threshold:]:
@@ -212,15 +227,12 @@ def _reconstruct(
 def _inconsistency(
     shares: Mapping[int, Array], threshold: int, prime: int
 ) -> ProtocolError:
-    """Names the server without which the others agree; that takes two spares."""
-    suspects = [
-        point
-        for point in shares
-        if _reconstruct(
-            {p: s for p, s in shares.items() if p != point}, threshold, prime
-        )
-        is not None
-    ]
+    """Name the server without which the others agree, given two spare servers."""
+    suspects = []
+    for point in shares:
+        others = {other: share for other, share in shares.items() if other != point}
+        if _reconstruct(others, threshold, prime) is not None:
+            suspects.append(point)
     names = " or ".join(wire.server_name(p - 1) for p in sorted(suspects or shares))
     problem = "its sum is inconsistent with the other servers', so no total was given"
     return ProtocolError(names, RELEASE, problem)

@@ -1,4 +1,15 @@
-"""Additive shares, with a proof from each client that its input is within bounds."""
+"""Additive shares, with a proof from each client that its input is within bounds.
+
+Secret sharing hides a cheater's input as well as an honest one, so one client could
+move the sum anywhere. Here each client also shares a zero-knowledge proof (see
+`proofs`), and the servers check it before they add the upload:
+
+- "key", before the upload: the leader gives the helpers a secret key, which chooses
+  where the proofs are tested. A client that knew it could forge one.
+- "verify", after each upload: every server computes *answers* from its own share, and
+  the helpers send theirs to the leader. The leader sends back its verdict.
+- "release": as in ``Additive``.
+"""
 
 from __future__ import annotations
 
@@ -88,15 +99,18 @@ class Verified(Protocol):
         return _Client(round, name)
 
     def server(self, round: Round, name: str) -> Server:
-        return (_Leader if name == self.coordinator else _Helper)(round, name)
+        if name == self.coordinator:
+            return _Leader(round, name)
+        return _Helper(round, name)
 
     def sum_may_be_known(self, round: Round, contributors: int, replies: int) -> bool:
         # The servers hold the sum together, but an honest one keeps a small sum back.
         return contributors >= round.min_clients
 
     def _segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
-        elements = segment.size if segment.role is Role.UPDATE else range_bits(segment)
-        return elements * field.ELEMENT_BYTES
+        if segment.role is Role.UPDATE:
+            return segment.size * field.ELEMENT_BYTES
+        return range_bits(segment) * field.ELEMENT_BYTES  # An element for each bit.
 
     def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
         sizes = proofs.sizes(statement_of(segments, clients, self.servers))
@@ -119,10 +133,11 @@ class Verified(Protocol):
     ) -> tuple[Work, Work]:
         shared = sum(self._segment_bytes(s, self.moduli(s, clients)) for s in segments)
         proven = shared // field.ELEMENT_BYTES
-        return {
-            UPLOAD: (Work(self.servers * shared, 0, proven), Work(uploads * shared)),
-            VERIFY: (Work(), Work(proven=uploads * proven)),
-        }.get(phase, (Work(), Work()))
+        if phase == UPLOAD:
+            return Work(self.servers * shared, proven=proven), Work(uploads * shared)
+        if phase == VERIFY:
+            return Work(), Work(proven=uploads * proven)
+        return Work(), Work()
 
 
 def _layout(round: Round) -> ProvenLayout:
@@ -136,7 +151,7 @@ def _nonce(round: Round, client: str, broadcast_digest: bytes) -> bytes:
 
 
 def _off_by_one(share: bytes, index: int) -> bytes:
-    """Changes one field element of the leader's share, which ends in two blinds."""
+    """Change one field element of the leader's share, which ends in two blinds."""
     elements = field.from_bytes(share[: -2 * SEED_BYTES]).copy()
     elements[index] = (int(elements[index]) + 1) % field.MODULUS
     return elements.astype("<u8").tobytes() + share[-2 * SEED_BYTES :]

@@ -1,4 +1,19 @@
-"""One server and pairwise masks (Bonawitz et al. 2017; Bell et al. 2020)."""
+"""One server and pairwise masks (Bonawitz et al. 2017; Bell et al. 2020).
+
+Each pair of neighbouring clients agrees on a secret mask, which one adds to its input
+and the other subtracts. The server sees only masked inputs, and the masks cancel in
+their sum.
+
+A client that drops out leaves its neighbours' masks uncancelled. So every client first
+Shamir-shares its *mask key* among its neighbours, from whom the server can rebuild it.
+But the server could then unmask a client that was merely slow. So every client also
+adds a *self mask*, and shares that secret too. For each client the neighbours reveal
+one of the two secrets, never both: the mask key if it dropped out, and the self mask's
+if it uploaded.
+
+`client` and `server` hold the phases, `graph` sizes the neighbourhoods, and `unmasking`
+removes the masks that are left.
+"""
 
 from __future__ import annotations
 
@@ -65,8 +80,10 @@ class Pairwise(Protocol):
         dropout = fraction("dropout", self.dropout)
         lying = flag("lying_server", self.lying_server)
         store(self, corrupt=corrupt, dropout=dropout, lying_server=lying)
-        if corrupt + (2 if self.lying_server else 1) * dropout >= 1:
-            rule = "corrupt + 2·dropout" if self.lying_server else "corrupt + dropout"
+        rule, lost = "corrupt + dropout", corrupt + dropout
+        if lying:
+            rule, lost = "corrupt + 2·dropout", corrupt + 2 * dropout
+        if lost >= 1:
             raise InputError(
                 f"Pairwise needs {rule} below 1, but corrupt={corrupt} and "
                 f"dropout={dropout}."
@@ -146,7 +163,7 @@ class Pairwise(Protocol):
     ) -> tuple[Work, Work]:
         peers = self.neighbourhood(clients).neighbours
         packed = self._packed_bytes(segments, clients)
-        # A pair of which only one uploaded leaves a mask. This is their mean number.
+        # The expected number of pairs of which only one uploaded. Each leaves a mask.
         broken = peers * (clients - uploads) * uploads // max(clients - 1, 1)
         return {
             common.ADVERTISE: (Work(agreements=2), Work(agreements=2 * clients)),

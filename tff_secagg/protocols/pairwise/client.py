@@ -36,7 +36,7 @@ class PairwiseClient(BoundClient):
         self._expected: str | None = ADVERTISE
         self._secrets = Ring(common.PRIME).random(2 * common.SECRET_ELEMENTS)
         self._key_pairs: tuple[keys.KeyPair, ...] = ()  # For shares, and for masks.
-        self._roster: list[int] = []
+        self._roster: list[int] = []  # This client and its neighbours, in order.
         self._cipher_keys: dict[int, bytes] = {}
         self._pair_secrets: dict[int, bytes] = {}
         # For each client, a share of its mask-key secret, then one of its self mask's.
@@ -55,7 +55,9 @@ class PairwiseClient(BoundClient):
         }[phase]
         reply = step(message.body)
         self._expected = _NEXT[phase]
-        return [] if reply is None else [self.message(server, phase, *reply)]
+        if reply is None:
+            return []
+        return [self.message(server, phase, *reply)]
 
     def _advertise(self, body: memoryview) -> list[bytes] | None:
         wire.expect_size(body, 0)
@@ -96,7 +98,7 @@ class PairwiseClient(BoundClient):
             except ValueError:
                 raise ValueError(f"client {peer} has a low-order key") from None
         for peer, (for_shares, for_masks) in agreed.items():
-            low, high = (me, peer) if me < peer else (peer, me)
+            low, high = sorted((me, peer))
             # Includes all four public keys, so that decryption fails if the server
             # showed the two clients different ones.
             secret = b"".join((for_shares, *roster[low], *roster[high]))
@@ -156,7 +158,7 @@ class PairwiseClient(BoundClient):
         return [self.message(round.protocol.coordinator, UPLOAD, vector.masked(seeds))]
 
     def _unmask(self, body: memoryview) -> list[bytes] | None:
-        """Gives up one of each neighbour's two secrets, never both."""
+        """Reveal a share of one of each neighbour's two secrets, never both."""
         count, extra = divmod(len(body), common.POSITION.size)
         if extra or count > len(self._shares):
             raise ValueError("its list of dropped clients has the wrong size")
@@ -177,8 +179,10 @@ class PairwiseClient(BoundClient):
         return self._secrets.tobytes()[SECRET_BYTES:]
 
     def _require_alive(self, alive: int) -> None:
-        """Refuses to go on with too few live clients, this one included."""
-        needed = self._sizes.threshold + (not self._sizes.own_share)
+        """Refuse to go on with too few live clients, this one included."""
+        needed = self._sizes.threshold
+        if not self._sizes.own_share:
+            needed += 1  # This client is alive, but its share does not count.
         if self._sizes.neighbours >= len(self.round.clients) - 1:
             needed = max(needed, self.round.min_clients)  # It sees the whole cohort.
         if alive < needed:

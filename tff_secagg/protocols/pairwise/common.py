@@ -33,7 +33,7 @@ def mask_key(round: Round, secret: bytes, client: int) -> keys.KeyPair:
 def pair_seed(
     round: Round, agreed: bytes, digest: bytes, one: int, other: int
 ) -> bytes:
-    """The seed of the mask that the lower client adds and the higher subtracts.
+    """Return the seed of a mask that the lower client adds and the higher subtracts.
 
     The masks of two clients with different digests of the broadcast do not cancel.
     """
@@ -46,5 +46,5 @@ def self_seed(round: Round, secret: bytes, client: int) -> bytes:
 
 
 def commitment(round: Round, secret: bytes, client: int) -> bytes:
-    """Lets the server tell whether it has rebuilt a self-mask secret correctly."""
+    """Return a hash by which the server checks a rebuilt self-mask secret."""
     return round.derive(secret, "commitment", client_name(client))

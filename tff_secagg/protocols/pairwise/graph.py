@@ -1,7 +1,14 @@
 """How many neighbours each client needs, and how many of them can unmask it.
 
 The sparse graph is that of Bell et al. (2020): clients stand on a ring in random
-order, and each has half its neighbours on either side.
+order, and each has half its neighbours on either side. A client's cost grows with its
+neighbours, so the search takes the fewest for which three failures are unlikely:
+
+- a client has ``threshold`` corrupt neighbours, who could unmask it;
+- corrupt and dropped clients cut the ring in two, which would reveal each piece's sum;
+- a client has fewer than ``threshold`` live neighbours, which aborts the round.
+
+Below, ``n`` is the size of the cohort and ``k`` the number of neighbours.
 """
 
 from __future__ import annotations
@@ -37,13 +44,13 @@ class Neighbourhood:
 
 
 def part_of(fraction: float, clients: int) -> float:
-    """Multiplies without the float error that would make 0.29 of 100 less than 29."""
+    """Multiply without the float error that would make 0.29 of 100 less than 29."""
     return round(fraction * clients, 6)
 
 
 @functools.lru_cache(maxsize=256)
 def size_graph(n: int, corrupt: float, dropout: float, lying: bool) -> Neighbourhood:
-    """Returns the smallest graph that is private and finishes for ``n`` clients."""
+    """Return the smallest graph that is private and finishes for ``n`` clients."""
     corrupted, dropped = part_of(corrupt, n), math.floor(part_of(dropout, n))
     if n >= _SMALLEST_SPARSE_COHORT:
         sparse = _size_sparse(n, math.floor(corrupted), dropped, lying)
@@ -51,7 +58,10 @@ def size_graph(n: int, corrupt: float, dropout: float, lying: bool) -> Neighbour
             return sparse
     if n < 2:
         return Neighbourhood(0, 1)
-    least = max(math.ceil((n + corrupted) / 2 if lying else corrupted) + 1, 2)
+    # The threshold must exceed the shares that the server can get for both secrets. A
+    # liar asks half of the honest clients for one secret, and half for the other.
+    within_reach = (n + corrupted) / 2 if lying else corrupted
+    least = max(math.ceil(within_reach) + 1, 2)
     while lying and least < n and _can_isolate(n, math.floor(corrupted), least):
         least += 1
     if least > n - dropped:
@@ -64,7 +74,7 @@ def size_graph(n: int, corrupt: float, dropout: float, lying: bool) -> Neighbour
 
 
 def _can_isolate(n: int, corrupt: int, threshold: int) -> bool:
-    """Whether lies about dropouts can strip all of one client's masks.
+    """Return whether lies about dropouts can strip all of one client's masks.
 
     On a complete graph, the server lets it mask with as few peers as it accepts. It
     then collects their mask keys by calling different ones dropped to each client.
@@ -76,15 +86,15 @@ def _can_isolate(n: int, corrupt: int, threshold: int) -> bool:
 def _size_sparse(
     n: int, corrupt: int, dropped: int, lying: bool
 ) -> Neighbourhood | None:
-    """Returns the smallest ring that will do, if it beats the complete graph."""
+    """Return the smallest ring that will do, if it beats the complete graph."""
     from scipy.stats import hypergeom  # Slow to import, and small cohorts need none.
 
     def is_out_of_reach(count: int) -> bool:
-        """Whether no client is likely to have more corrupt neighbours than this."""
+        """Return whether more corrupt neighbours than this are unlikely for all."""
         return bool(n * hypergeom.sf(count, n, corrupt, k) < _PRIVACY_FAILURE)
 
     def may_be_all_left(count: int) -> bool:
-        """Whether some client may have no more live neighbours than this."""
+        """Return whether some client may have no more live neighbours than this."""
         return bool(n * hypergeom.cdf(count, n, n - dropped, k) >= _ABORT)
 
     k = 2
@@ -92,7 +102,8 @@ def _size_sparse(
         k += 2
     while k < n - 1:
         worst = bisect.bisect_left(range(k), True, key=is_out_of_reach)
-        threshold = max((k + worst + 2) // 2 if lying else worst + 1, 2)
+        within_reach = (k + worst) // 2 if lying else worst
+        threshold = max(within_reach + 1, 2)
         alive = bisect.bisect_left(range(k), True, key=may_be_all_left)
         shortfall = threshold - alive
         if shortfall <= 0:
@@ -104,7 +115,7 @@ def _size_sparse(
 
 
 def _is_hard_to_cut(n: int, bad: int, k: int) -> bool:
-    """Whether two runs of k/2 corrupt or dropped clients are unlikely enough."""
+    """Return whether two runs of k/2 corrupt or dropped clients are unlikely enough."""
     if bad < k:
         return True
     log_chance = _log_choose(bad, k) - _log_choose(n, k)
@@ -125,7 +136,7 @@ class ClientRing:
         self._complete = neighbours >= len(clients) - 1
 
     def around(self, client: int) -> list[int]:
-        """Returns a client and its neighbours, in ascending order."""
+        """Return a client and its neighbours, in ascending order."""
         if self._complete:
             return sorted(self._ring)
         place, ring = self._places[client], self._ring
@@ -133,7 +144,7 @@ class ClientRing:
         return sorted(ring[(place + step) % len(ring)] for step in steps)
 
     def connects(self, clients: Collection[int]) -> bool:
-        """Whether these clients form one piece. One gap in a ring still leaves one."""
+        """Return whether these clients form one piece, as a ring with one gap does."""
         if self._complete or not clients:
             return True
         places = sorted(self._places[client] for client in clients)

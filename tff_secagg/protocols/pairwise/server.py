@@ -28,7 +28,7 @@ from tff_secagg.protocols.parties import Server, in_groups
 from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import UPLOAD, Message, ProtocolError, client_name
 
-_MOST_TASKS = 16  # Each sends a whole vector back.
+_MOST_TASKS = 16  # For unmasking. Each task sends a whole vector back.
 
 
 class PairwiseServer(BoundServer):
@@ -38,7 +38,7 @@ class PairwiseServer(BoundServer):
         super().__init__(round, name)
         self._sizes = sizes
         self._graph = ClientRing(round.clients, sizes.neighbours)
-        self._probe = keys.KeyPair(new_seed())
+        self._probe = keys.KeyPair(new_seed())  # Agreeing with it tests a public key.
         self._phase: str | None = None
         self._asked: set[str] = set()
         self._public_keys: dict[int, tuple[bytes, bytes]] = {}
@@ -78,7 +78,7 @@ class PairwiseServer(BoundServer):
         return {client: [] for client in self.round.clients}
 
     def _take_keys(self, client: int, body: memoryview) -> None:
-        """Refuses a bad key, which would make all its owner's neighbours stop."""
+        """Refuse a bad key, which would make all its owner's neighbours stop."""
         wire.expect_size(body, common.PUBLIC_KEYS.size)
         first, second = common.PUBLIC_KEYS.unpack(body)
         if first == second or self._keys_in_use & {first, second}:
@@ -111,9 +111,8 @@ class PairwiseServer(BoundServer):
         self._commitments[client] = bytes(body[:COMMITMENT_BYTES])
         for index, peer in enumerate(peers):
             start = COMMITMENT_BYTES + index * SEALED_BYTES
-            self._sealed.setdefault(peer, {})[client] = body[
-                start : start + SEALED_BYTES
-            ]
+            sealed = body[start : start + SEALED_BYTES]
+            self._sealed.setdefault(peer, {})[client] = sealed
 
     def _deliveries(self) -> dict[int, list[bytes]]:
         self._require_enough(len(self._commitments), SHARE)
@@ -126,8 +125,10 @@ class PairwiseServer(BoundServer):
         return bodies
 
     def _held_by(self, client: int) -> list[int]:
-        """The clients with which this one has exchanged shares of secrets."""
-        peers = self._rosters[client] if self._sizes.own_share else self._others(client)
+        """Return the clients of whose secrets this one holds shares."""
+        peers = self._rosters[client]
+        if not self._sizes.own_share:
+            peers = self._others(client)
         return [peer for peer in peers if peer in self._commitments]
 
     def _unmask_requests(self) -> dict[int, list[bytes]]:
@@ -173,15 +174,19 @@ class PairwiseServer(BoundServer):
         return total
 
     def _owners(self) -> list[unmasking.Owner]:
-        """The clients whose masks are still in the sum."""
+        """Return the clients whose masks are still in the sum."""
         owners = []
         for owner, commitment in self._commitments.items():
             if owner in self.contributors:
                 owners.append(self._owner(owner, commitment, {}))
             elif peers := self.contributors.intersection(self._rosters[owner]):
-                public = {peer: self._public_keys[peer][1] for peer in peers}
-                owners.append(self._owner(owner, self._public_keys[owner][1], public))
+                public = {peer: self._mask_key(peer) for peer in peers}
+                owners.append(self._owner(owner, self._mask_key(owner), public))
         return owners
+
+    def _mask_key(self, client: int) -> bytes:
+        _, public = self._public_keys[client]
+        return public
 
     def _owner(
         self, owner: int, expected: bytes, peers: dict[int, bytes]

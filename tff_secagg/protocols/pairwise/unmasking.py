@@ -22,13 +22,13 @@ class Owner(NamedTuple):
     position: int
     points: Sequence[int]
     shares: bytes
-    expected: bytes  # Its commitment if it uploaded, and else its public mask key.
+    expected: bytes  # Its commitment if it uploaded, and its public mask key if not.
     peers: Mapping[int, bytes]  # If it did not: the mask keys of neighbours that did.
-    digest: bytes  # Of the broadcast that those received.
+    digest: bytes  # Of the broadcast that those neighbours received.
 
 
 def seeds(round: Round, owners: Iterable[Owner]) -> Iterator[tuple[bool, bytes]]:
-    """Yields each seed whose expansion must be added, or else subtracted."""
+    """Yield the seeds that cancel the masks, as ``Vector.masked`` takes them."""
     for owner, points, joined, expected, peers, digest in owners:
         shares = np.frombuffer(joined, "<u4").reshape(len(points), -1)
         secret = shamir.interpolate(points, shares, common.PRIME).tobytes()
@@ -46,7 +46,10 @@ def seeds(round: Round, owners: Iterable[Owner]) -> Iterator[tuple[bool, bytes]]
 
 
 def packed_masks(round: Round, owners: Iterable[Owner]) -> bytes | ProtocolError:
-    """Returns what takes these clients' masks off. Dask would log a raised error."""
+    """Return the packed vector that cancels these clients' masks.
+
+    An error is returned and not raised, since Dask would log a raised one.
+    """
     try:
         masks = round.layout.zeros().masked(seeds(round, owners))
     except ProtocolError as error:
