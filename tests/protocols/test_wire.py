@@ -199,3 +199,18 @@ def test_the_format_changes_only_with_its_version():
         hashlib.sha256(message.body).hexdigest()[:32]
         == "201e2bd8e67241a66d11a17661c64c6e"
     )
+
+
+@pytest.mark.parametrize("size", [0, 5, 40 << 20])
+def test_payloads_are_bytes_that_nothing_can_change_afterwards(size):
+    kept = []
+
+    def fill(arrays):
+        for value, array in enumerate(arrays, 1):
+            array[:] = value
+        kept.append(arrays[0])
+
+    payloads = wire.filled_bytes(2, size, fill)
+    kept[0][:] = 9
+    assert payloads == [b"\1" * size, b"\2" * size]
+    assert {type(payload) for payload in payloads} == {bytes}

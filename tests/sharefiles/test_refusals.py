@@ -143,3 +143,10 @@ def test_a_refused_split_writes_nothing(models, split, change, options, message)
 def test_a_file_that_is_no_model_is_named(name):
     Path(name).write_bytes(b"not a model")
     refused(name, sharefiles.split, name, "shares")
+
+
+def test_a_safetensors_type_that_numpy_lacks_is_named():
+    header = b'{"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}'
+    content = len(header).to_bytes(8, "little") + header + bytes(2)
+    Path("model.safetensors").write_bytes(content)
+    refused("'w' has the type F8_E4M3", sharefiles.split, "model.safetensors", "shares")
