@@ -1,4 +1,9 @@
-"""The pseudorandom generator behind every mask and share: AES-256 in counter mode."""
+"""The pseudorandom generator behind every mask and share: AES-256 in counter mode.
+
+A party that holds a 32-byte seed can expand it into a mask of any length, so protocols
+send seeds where they would otherwise send vectors. A mask is never made whole: each
+chunk is added to the total while it is still in the CPU's cache.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from tff_secagg.crypto.compiled import Array, kernels_for
+from tff_secagg.crypto.arrays import Array
+from tff_secagg.crypto.compiled import kernels_for
 
 SEED_BYTES = 32
 # Encrypting zeros gives the keystream. The system backs unwritten memory with a single
@@ -17,11 +23,11 @@ SEED_BYTES = 32
 _ZEROS = memoryview(mmap.mmap(-1, 1 << 20, access=mmap.ACCESS_COPY))
 _FROM_ZERO = modes.CTR(bytes(16))
 _CHUNK_BYTES = 86 << 10  # A vector's chunk and four masks fit in the CPU's cache.
-_LINE_BYTES = 64  # Of the cache. Masks that start on one are read faster.
+_LINE_BYTES = 64  # A mask that starts on a cache line is read faster.
 
 
 def new_seed() -> bytes:
-    """Returns 256 bits of operating-system entropy."""
+    """Return 256 bits of operating-system entropy."""
     return os.urandom(SEED_BYTES)
 
 
@@ -34,7 +40,7 @@ class Keystream:
         self._encrypt_into = Cipher(key, start).encryptor().update_into
 
     def fill(self, out: Array) -> None:
-        """Overwrites a contiguous, flat array with the next bytes of the stream."""
+        """Overwrite a contiguous, flat array with the next bytes of the stream."""
         rest = out.data.cast("B")
         while len(rest) > len(_ZEROS):
             self._encrypt_into(_ZEROS, rest)
@@ -45,13 +51,12 @@ class Keystream:
 class Prg(Keystream):
     """The AES-256-CTR keystream of a seed."""
 
-    def __init__(self, seed: bytes, counter: bytes | None = None) -> None:
-        start = _FROM_ZERO if counter is None else modes.CTR(counter)
-        super().__init__(algorithms.AES256(seed), start)
+    def __init__(self, seed: bytes) -> None:
+        super().__init__(algorithms.AES256(seed), _FROM_ZERO)
 
 
 def fill_rows(streams: Sequence[Prg], out: Array) -> None:
-    """Does ``fill`` for each stream and its row, of at most a mebibyte."""
+    """Do ``fill`` for each stream and its row, of at most a mebibyte."""
     size, rest = out[0].nbytes, out.data.cast("B")
     if size > len(_ZEROS):
         raise ValueError(f"a row of {size} bytes is too long to fill in one step")
@@ -60,10 +65,15 @@ def fill_rows(streams: Sequence[Prg], out: Array) -> None:
         prg._encrypt_into(zeros, rest[start:])
 
 
-def add_streams(total: Array, streams: Sequence[tuple[bool, Prg]]) -> None:
-    """Adds to ``total``, or else subtracts, what each ``fill`` would give."""
+def add_streams(
+    total: Array, streams: Sequence[tuple[bool, Prg]], part_of: int = 0
+) -> None:
+    """Add each stream to ``total`` if its flag is True, and subtract it if not.
+
+    ``part_of`` is as for ``kernels_for``.
+    """
     step = _CHUNK_BYTES // total.itemsize
-    if len(streams) >= 4 and (kernels := kernels_for(total)):
+    if len(streams) >= 4 and (kernels := kernels_for(total, part_of=part_of)):
         cut = len(streams) // 4 * 4
         _add_by_fours(total, streams[:cut], step, kernels.add_four)
         streams = streams[cut:]
@@ -74,7 +84,10 @@ def add_streams(total: Array, streams: Sequence[tuple[bool, Prg]]) -> None:
         zeros, mask_bytes = _ZEROS[: mask.nbytes], mask.data.cast("B")
         for added, prg in streams:
             prg._encrypt_into(zeros, mask_bytes)
-            (np.add if added else np.subtract)(part, mask, part)
+            if added:
+                np.add(part, mask, part)
+            else:
+                np.subtract(part, mask, part)
 
 
 def _add_by_fours(
@@ -83,10 +96,11 @@ def _add_by_fours(
     step: int,
     add_four: Callable[[Array, Array, Array], None],
 ) -> None:
-    """Reads and writes the total only once for every four masks."""
+    """Add four masks at a time, to read and write the total a quarter as often."""
     room = np.empty(4 * _CHUNK_BYTES + _LINE_BYTES, np.uint8)
     rows = room[-room.ctypes.data % _LINE_BYTES :][: 4 * _CHUNK_BYTES].reshape(4, -1)
     masks, outs = rows.view(total.dtype), [row.data for row in rows]
+    # All ones for a mask that is subtracted, and zero for one that is added.
     flips = np.array([added - 1 for added, _ in streams]).astype(total.dtype)
     writers = [prg._encrypt_into for _, prg in streams]
     fours = [(writers[at : at + 4], flips[at:]) for at in range(0, len(streams), 4)]

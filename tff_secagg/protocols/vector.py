@@ -1,21 +1,27 @@
-"""Sums of inputs, masks and messages, computed one cache-sized block at a time."""
+"""Lazy sums of inputs, masks and messages, computed one cache-sized block at a time.
+
+A client may subtract hundreds of masks from a vector of millions of values. Computing
+each step in full would pass through memory hundreds of times. So ``a + b`` computes
+nothing here: a `Vector` is only a list of *terms*, each with a sign. When it is sent,
+summed or decoded, all terms are read block by block, while the block is in the cache.
+
+A term is a function that starts reading it from the front, since a keystream can only
+be read in order and a vector may be computed more than once.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tff_secagg.crypto.packing import Array
+from tff_secagg.crypto.arrays import Array
 from tff_secagg.crypto.prg import Prg
 from tff_secagg.crypto.ring import MixedRing, Ring, SplitRing, Stretch
 from tff_secagg.protocols.segment import Segment
-
-if TYPE_CHECKING:
-    from tff_secagg.protocols.layout import Layout
 
 
 class _Piece(NamedTuple):
@@ -45,6 +51,12 @@ class Block:
 
     def empty(self, *rows: int) -> Array:
         return self.ring.empty(self.size, *rows)
+
+
+class HasBlocks(Protocol):
+    """All that a vector needs of its `Layout`."""
+
+    blocks: list[Block]
 
 
 # Writes the values of each block, asked for in order, into the given array.
@@ -85,7 +97,7 @@ class Input:
             block.ring.store(out, *run)
 
     def pack_minus(self, block: Block, mask: Array, out: Array) -> None:
-        """Packs one block of the tensors minus a mask, which is used up."""
+        """Pack one block of the tensors minus a mask, which is used up."""
         if not isinstance(block.ring, SplitRing):
             self._read(block, values := block.empty())
             block.ring.subtract(values, mask)
@@ -110,7 +122,9 @@ class Vector:
         [4, 7]
     """
 
-    def __init__(self, layout: Layout, terms: tuple[tuple[bool, Start], ...]) -> None:
+    def __init__(
+        self, layout: HasBlocks, terms: tuple[tuple[bool, Start], ...]
+    ) -> None:
         self._layout = layout
         self._terms = terms  # (whether it is added, how to start reading it)
 
@@ -122,12 +136,13 @@ class Vector:
         return Vector(self._layout, self._terms + negated)
 
     def masked(self, seeds: Iterable[tuple[bool, bytes]]) -> Vector:
-        """Adds, or else subtracts, each seed's expansion. There may be millions."""
+        """Add each seed's expansion if its flag is True, and subtract it if not."""
         masks = tuple((added, functools.partial(Prg, seed)) for added, seed in seeds)
         return Vector(self._layout, self._terms + masks)
 
     def blocks(self) -> Iterator[tuple[Block, Array]]:
-        """Computes the vector, yielding each block with a new array of its values."""
+        """Compute the vector, yielding each block with a new array of its values."""
+        # The first term is always added, so it is read straight into the result.
         (_, first), *rest = [(added, start()) for added, start in self._terms]
         masks = [(added, term) for added, term in rest if isinstance(term, Prg)]
         readers = [(added, term) for added, term in rest if not isinstance(term, Prg)]
@@ -140,37 +155,48 @@ class Vector:
             for added, read in readers:
                 other = block.empty()
                 read(block, other)
-                (ring.add if added else ring.subtract)(values, other)
+                if added:
+                    ring.add(values, other)
+                else:
+                    ring.subtract(values, other)
             if masks:
                 ring.apply_masks(values, masks)
             yield block, values
 
     def add_to(self, totals: Sequence[Array]) -> None:
-        """Adds this vector to one array for each block."""
+        """Add this vector to one array for each block."""
         for (block, values), total in zip(self.blocks(), totals, strict=True):
             block.ring.add(total, values)
 
     def pack(self) -> Iterator[Array]:
-        """Yields buffers that together make ``layout.packed_size`` bytes."""
+        """Yield buffers that together make ``layout.packed_size`` bytes."""
         for block, values in self.blocks():
             yield from block.ring.pack(values)
 
     def _pack_into(self, out: Array) -> None:
-        """Overwrites ``layout.packed_size`` bytes with what ``pack`` yields."""
+        """Overwrite ``layout.packed_size`` bytes with what ``pack`` yields."""
         (_, first), *rest = self._terms
-        if isinstance(first, Input) and rest and not rest[0][0]:
-            masks = Vector(self._layout, tuple((not a, start) for a, start in rest))
+        # An input minus masks can be checked, masked and packed in a single pass.
+        if isinstance(first, Input) and self._starts_with_subtraction():
+            negated = tuple((not added, start) for added, start in rest)
+            masks = Vector(self._layout, negated)
             for block, mask in masks.blocks():
                 first.pack_minus(block, mask, out[block.packed])
             return
         for block, values in self.blocks():
             block.ring.pack_into(values, out[block.packed])
 
+    def _starts_with_subtraction(self) -> bool:
+        if len(self._terms) < 2:
+            return False
+        second_is_added, _ = self._terms[1]
+        return not second_is_added
+
 
 class Mask(Vector):
     """A seed's expansion, which is added piece by piece as it is made."""
 
-    def __init__(self, layout: Layout, seed: bytes) -> None:
+    def __init__(self, layout: HasBlocks, seed: bytes) -> None:
         super().__init__(layout, ((True, functools.partial(Prg, seed)),))
         self._seed = seed
 
@@ -183,7 +209,7 @@ class Mask(Vector):
 class PackedVector(Vector):
     """A vector that arrived as bytes, and can be added straight from them."""
 
-    def __init__(self, layout: Layout, data: memoryview, read: _Reader) -> None:
+    def __init__(self, layout: HasBlocks, data: memoryview, read: _Reader) -> None:
         super().__init__(layout, ((True, lambda: read),))
         self._data, self._read = data, read
 

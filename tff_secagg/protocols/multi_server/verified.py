@@ -1,4 +1,15 @@
-"""Additive shares, with a proof from each client that its input is within bounds."""
+"""Additive shares, with a proof from each client that its input is within bounds.
+
+Secret sharing hides a cheater's input as well as an honest one, so one client could
+move the sum anywhere. Here each client also shares a zero-knowledge proof (see
+`proofs`), and the servers check it before they add the upload:
+
+- "key", before the upload: the leader gives the helpers a secret key, which chooses
+  where the proofs are tested. A client that knew it could forge one.
+- "verify", after each upload: every server computes *answers* from its own share, and
+  the helpers send theirs to the leader. The leader sends back its verdict.
+- "release": as in ``Additive``.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +23,23 @@ from tff_secagg import proofs
 from tff_secagg.crypto import field
 from tff_secagg.proofs.xof import SEED_BYTES
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Protocol, Round
+from tff_secagg.protocols.base import Protocol
 from tff_secagg.protocols.binding import BoundClient, BoundServer
 from tff_secagg.protocols.costs import Cost, PhaseCost, Work
 from tff_secagg.protocols.layout import Layout, Vector
+from tff_secagg.protocols.multi_server.release import (
+    RELEASE,
+    Leader,
+    ShareHolder,
+    release_step,
+)
 from tff_secagg.protocols.parties import Cheat, Client, Server
 from tff_secagg.protocols.proven import (
     ProvenLayout,
     range_bits,
     statement_of,
-    weighted_update,
 )
-from tff_secagg.protocols.release import RELEASE, Leader, ShareHolder, release_step
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.segment import Role, Segment
 from tff_secagg.protocols.wire import HEADER, UPLOAD, VERIFY, Message
 from tff_secagg.support import limits
@@ -83,19 +99,18 @@ class Verified(Protocol):
         return _Client(round, name)
 
     def server(self, round: Round, name: str) -> Server:
-        return (_Leader if name == self.coordinator else _Helper)(round, name)
+        if name == self.coordinator:
+            return _Leader(round, name)
+        return _Helper(round, name)
 
     def sum_may_be_known(self, round: Round, contributors: int, replies: int) -> bool:
         # The servers hold the sum together, but an honest one keeps a small sum back.
         return contributors >= round.min_clients
 
     def _segment_bytes(self, segment: Segment, moduli: tuple[int, ...]) -> int:
-        elements = segment.size if segment.role is Role.UPDATE else range_bits(segment)
-        return elements * field.ELEMENT_BYTES
-
-    def cost(self, packed: int, clients: int) -> Cost:
-        """Predicts what a round sends, for a weighted update of ``packed`` bytes."""
-        return self._cost_of(weighted_update(packed // field.ELEMENT_BYTES), clients)
+        if segment.role is Role.UPDATE:
+            return segment.size * field.ELEMENT_BYTES
+        return range_bits(segment) * field.ELEMENT_BYTES  # An element for each bit.
 
     def _cost_of(self, segments: Sequence[Segment], clients: int) -> Cost:
         sizes = proofs.sizes(statement_of(segments, clients, self.servers))
@@ -118,10 +133,11 @@ class Verified(Protocol):
     ) -> tuple[Work, Work]:
         shared = sum(self._segment_bytes(s, self.moduli(s, clients)) for s in segments)
         proven = shared // field.ELEMENT_BYTES
-        return {
-            UPLOAD: (Work(self.servers * shared, 0, proven), Work(uploads * shared)),
-            VERIFY: (Work(), Work(proven=uploads * proven)),
-        }.get(phase, (Work(), Work()))
+        if phase == UPLOAD:
+            return Work(self.servers * shared, proven=proven), Work(uploads * shared)
+        if phase == VERIFY:
+            return Work(), Work(proven=uploads * proven)
+        return Work(), Work()
 
 
 def _layout(round: Round) -> ProvenLayout:
@@ -135,23 +151,25 @@ def _nonce(round: Round, client: str, broadcast_digest: bytes) -> bytes:
 
 
 def _off_by_one(share: bytes, index: int) -> bytes:
-    """Changes one field element of the leader's share, which ends in two blinds."""
+    """Change one field element of the leader's share, which ends in two blinds."""
     elements = field.from_bytes(share[: -2 * SEED_BYTES]).copy()
     elements[index] = (int(elements[index]) + 1) % field.MODULUS
     return elements.astype("<u8").tobytes() + share[-2 * SEED_BYTES :]
 
 
 class _Client(BoundClient):
-    def upload(self, vector: Vector) -> list[Message]:
-        return self._upload_cheating(vector, Cheat.VALUES)  # Nothing is forged.
+    _forges_shares = True
 
-    def _upload_cheating(self, vector: Vector, cheat: Cheat) -> list[Message]:
+    def upload(self, vector: Vector) -> list[Message]:
         layout, nonce = _layout(self.round), _nonce(self.round, self.name, self.digest)
         # The layout has checked an honest client's claim already.
         upload = proofs.shard(layout.statement, layout.claim(vector), nonce, cheat=True)
         shares = list(upload.shares)
-        if cheat is not Cheat.VALUES:  # The input comes first, and the proofs last.
-            shares[0] = _off_by_one(shares[0], 0 if cheat is Cheat.SHARES else -1)
+        # In the leader's share, the input comes first and the proofs last.
+        if self._cheat is Cheat.SHARES:
+            shares[0] = _off_by_one(shares[0], 0)
+        elif self._cheat is Cheat.PROOF:
+            shares[0] = _off_by_one(shares[0], -1)
         leader, *helpers = (
             self.message(server, UPLOAD, upload.public, share)
             for server, share in zip(self.round.servers, shares, strict=True)

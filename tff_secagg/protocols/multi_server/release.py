@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from tff_secagg.protocols import wire
-from tff_secagg.protocols.base import Round
 from tff_secagg.protocols.binding import MIXED, BoundServer
 from tff_secagg.protocols.costs import PhaseCost
 from tff_secagg.protocols.layout import Vector
+from tff_secagg.protocols.round import Round
 from tff_secagg.protocols.wire import HEADER, Message
 
 RELEASE = "release"
 
 
 def release_step(holders: int, packed: int, clients: int) -> PhaseCost:
-    """Predicts the requests to so many share holders, and their sums in reply."""
+    """Predict the requests to so many share holders, and their sums in reply."""
     request, reply = HEADER.size + wire.subset_size(clients), HEADER.size + packed
     return PhaseCost(RELEASE, between_servers=(holders * request, holders * reply))
 
