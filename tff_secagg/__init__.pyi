@@ -3,6 +3,7 @@
 from . import data as data
 from . import sharefiles as sharefiles
 from .aggregators.compose.adapters import BoundedFactory as BoundedFactory
+from .aggregators.compose.transform import Transform as Transform
 from .aggregators.factories import (
     clip_and_zero_factory as clip_and_zero_factory,
 )
@@ -10,6 +11,10 @@ from .aggregators.factories import clipping_factory as clipping_factory
 from .aggregators.factories import robust_mean as robust_mean
 from .aggregators.factories import secure_mean as secure_mean
 from .aggregators.factories import zeroing_factory as zeroing_factory
+from .aggregators.means.factories import (
+    federated_secure_mean as federated_secure_mean,
+)
+from .aggregators.means.factories import mean_factory as mean_factory
 from .aggregators.norms.quantile import Quantile as Quantile
 from .aggregators.privacy.accounting import PrivateAggregator as PrivateAggregator
 from .aggregators.privacy.accounting import noise_for_epsilon as noise_for_epsilon
@@ -24,11 +29,7 @@ from .aggregators.privacy.distributed import (
 from .aggregators.privacy.noisy_metrics import no_metrics as no_metrics
 from .aggregators.privacy.noisy_metrics import private_metrics as private_metrics
 from .aggregators.privacy.query import private_query as private_query
-from .aggregators.sums.factories import (
-    federated_secure_mean as federated_secure_mean,
-)
 from .aggregators.sums.factories import fixed_point_sum as fixed_point_sum
-from .aggregators.sums.factories import mean_factory as mean_factory
 from .aggregators.sums.metrics import MetricsAggregator as MetricsAggregator
 from .aggregators.sums.metrics import secure_metrics as secure_metrics
 from .aggregators.verified import verified_mean as verified_mean

@@ -113,3 +113,16 @@ def test_an_attack_reaches_another_factorys_secure_sum_or_is_refused():
         assert output.measurements["clipped_count"] == 1
         with pytest.raises(sa.InputError, match="aggregated in the clear"):
             plain.next(plain.initialize(), [[0.5, 0.5]] * 3)
+
+
+def test_an_attack_on_distributed_noise_leaves_the_votes_alone():
+    process = sa.distributed_private_mean(0.0, 4).create(np.float32)
+
+    def outcome(**how):
+        with sa.simulate(attack=sa.Attack(clients=[0], **how)):
+            output = process.next(process.initialize(), [0.05] * 4)
+        return output.result, output.state["norm"]
+
+    honest, scaled, lying = outcome(), outcome(scale=0), outcome(vote="above")
+    assert scaled[0] == pytest.approx(0.75 * honest[0], abs=1e-4)
+    assert scaled[1] == honest[1] < lying[1]

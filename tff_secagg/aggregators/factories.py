@@ -10,11 +10,17 @@ import tensorflow as tf
 from tff_secagg.aggregators.compose import adapters, tensors
 from tff_secagg.aggregators.compose.adapters import AnyFactory, Factory
 from tff_secagg.aggregators.compose.calls import described
-from tff_secagg.aggregators.compose.parts import Part
+from tff_secagg.aggregators.compose.chain import (
+    Chain,
+    Step,
+)
 from tff_secagg.aggregators.compose.tensors import Tensor
+from tff_secagg.aggregators.compose.transform import Transforms, transform_steps
+from tff_secagg.aggregators.means.factories import mean_factory
+from tff_secagg.aggregators.means.mean import Mean, checked_max_weight
 from tff_secagg.aggregators.norms import quantile
 from tff_secagg.aggregators.norms.quantile import Quantile, Tracker
-from tff_secagg.aggregators.norms.robust import Screen, unchanged
+from tff_secagg.aggregators.norms.screen import Screen
 from tff_secagg.aggregators.norms.thresholds import (
     OFF,
     Estimated,
@@ -23,9 +29,7 @@ from tff_secagg.aggregators.norms.thresholds import (
 )
 from tff_secagg.aggregators.sums.bounds import Bounds
 from tff_secagg.aggregators.sums.encoding import Rounding
-from tff_secagg.aggregators.sums.factories import mean_factory
 from tff_secagg.aggregators.sums.fixed_point import MAX_INTEGER, FixedPointSum
-from tff_secagg.aggregators.sums.mean import Mean
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
@@ -45,6 +49,7 @@ def secure_mean(
     bound: Bounds = None,
     max_integer: int = MAX_INTEGER,
     keep_zeroed_weight: bool = False,
+    transform: Transforms = None,
 ) -> Factory:
     """Return a factory for the mean, through secure sums.
 
@@ -65,6 +70,7 @@ def secure_mean(
         bound: Clip each element to this size, and encode with it in place of the norms.
         max_integer: Integer tensors are exact up to this size, at most 2⁴⁸.
         keep_zeroed_weight: Keep a zeroed client in the denominator, as TFF does.
+        transform: A `Transform`, or a list of them, to run after ``clip``.
 
     Returns:
         A ``tff.aggregators`` factory. Each tensor of the mean keeps its dtype and
@@ -85,8 +91,12 @@ def secure_mean(
     total = FixedPointSum(
         bound, None, bits, Rounding.named(rounding), max_integer, precise=True
     )
-    exact = zero is None and clip is None
-    return _mean(zero, clip, total, weighted, max_weight, keep_zeroed_weight, exact)
+    zeroing = Screen.zeroing(
+        threshold("zero", zero, quantile.ZEROING),
+        keep_zeroed_weight=keep_zeroed_weight,
+        exact=zero is None and clip is None,
+    )
+    return _screened_mean(zeroing, clip, transform, total, weighted, max_weight)
 
 
 @described
@@ -101,6 +111,7 @@ def robust_mean(
     bound: Bounds = None,
     max_integer: int = MAX_INTEGER,
     keep_zeroed_weight: bool = False,
+    transform: Transforms = None,
 ) -> Factory:
     """Return a factory that zeroes outliers, clips the rest and averages, securely.
 
@@ -120,6 +131,7 @@ def robust_mean(
         bound: Likewise.
         max_integer: Likewise.
         keep_zeroed_weight: Likewise.
+        transform: Likewise.
 
     Returns:
         A factory like `secure_mean`'s. With no usable client its result is zeros. So it
@@ -138,34 +150,30 @@ def robust_mean(
         1.5 1
     """
     total = FixedPointSum(bound, None, bits, Rounding.named(rounding), max_integer)
-    return _mean(zero, clip, total, weighted, max_weight, keep_zeroed_weight, False)
+    zeroing = Screen.zeroing(
+        threshold("zero", zero, quantile.ZEROING), keep_zeroed_weight=keep_zeroed_weight
+    )
+    return _screened_mean(zeroing, clip, transform, total, weighted, max_weight)
 
 
-def _mean(
-    zero: NormSetting,
+def _screened_mean(
+    zeroing: Screen,
     clip: NormSetting,
+    transform: Transforms,
     total: FixedPointSum,
     weighted: bool,
     max_weight: float | None,
-    keep_zeroed_weight: bool,
-    exact: bool,
 ) -> Factory:
-    zeroing = threshold("zero", zero, quantile.ZEROING)
-    clipping = threshold("clip", clip, quantile.CLIPPING)
-    if zeroing == clipping == OFF and total.bound is None and total.bits is not None:
+    clipping = Screen.clipping(threshold("clip", clip, quantile.CLIPPING))
+    screens_are_off = zeroing.threshold == clipping.threshold == OFF
+    if screens_are_off and total.bound is None and total.bits is not None:
         raise InputError(
             f"bits={total.bits} needs a range to spread them over. Give clip, zero or "
             "bound, and with weights max_weight. Or leave bits at None."
         )
-    mean = Mean(total, max_weight=max_weight)
-    part = Screen(
-        Screen(mean, clipping, order=2, clips=True),
-        zeroing,
-        zeroing_norm=unchanged,
-        keep_zeroed_weight=keep_zeroed_weight,
-        exact=exact,
-    )
-    return adapters.as_factory(part, weighted=checks.flag("weighted", weighted))
+    mean = Mean(checked_max_weight(max_weight))
+    steps = Chain((zeroing, clipping, *transform_steps(transform), mean), total)
+    return adapters.as_factory(steps, weighted=checks.flag("weighted", weighted))
 
 
 @described
@@ -195,7 +203,7 @@ def clipping_factory(
         4.0 1
     """
     clipping = threshold("norm", norm, quantile.CLIPPING)
-    return _around(inner, lambda part: Screen(part, clipping, order=2, clips=True))
+    return _in_front_of(inner, Screen.clipping(clipping))
 
 
 @described
@@ -233,16 +241,9 @@ def zeroing_factory(
     """
     if checks.number("order", order) not in (1, 2, math.inf):
         raise InputError(f"order must be 1, 2 or math.inf, but is {order!r}.")
-    return _around(
-        inner,
-        lambda part: Screen(
-            part,
-            threshold("norm", norm, quantile.ZEROING),
-            order=order,
-            zeroing_norm=unchanged,
-            keep_zeroed_weight=keep_zeroed_weight,
-        ),
-    )
+    zeroing = threshold("norm", norm, quantile.ZEROING)
+    screen = Screen.zeroing(zeroing, order, keep_zeroed_weight=keep_zeroed_weight)
+    return _in_front_of(inner, screen)
 
 
 def _ten_times(clipping_norm: Tensor) -> Tensor:
@@ -298,21 +299,19 @@ def clip_and_zero_factory(
         result = tf.cast(zeroing_norm(clipping_norm), tf.float32)
         return tensors.checked(result, result > 0, "The zeroing norm is not positive.")
 
-    return _around(
-        inner,
-        lambda part: Screen(
-            part,
-            clipping,
-            order=2,
-            clips=True,
-            zeroing_norm=checked,
-            keep_zeroed_weight=keep_zeroed_weight,
-        ),
+    screen = Screen(
+        clipping,
+        order=2,
+        clips=True,
+        zeroing_norm=checked,
+        keep_zeroed_weight=keep_zeroed_weight,
     )
+    return _in_front_of(inner, screen)
 
 
-def _around(inner: AnyFactory | None, wrap: Callable[[Part], Part]) -> Factory:
-    """Wrap the inner factory's part. The result takes weights if that factory does."""
-    inner = mean_factory() if inner is None else inner
-    part = wrap(adapters.as_part("inner", inner))
-    return adapters.as_factory(part, weighted=adapters.is_weighted(inner))
+def _in_front_of(inner: AnyFactory | None, step: Step) -> Factory:
+    """Put a step before a factory. The result takes weights if that factory does."""
+    if inner is None:
+        inner = mean_factory()
+    steps = adapters.as_chain("inner", inner).after(step)
+    return adapters.as_factory(steps, weighted=adapters.is_weighted(inner))

@@ -7,15 +7,18 @@ import dataclasses
 from tff_secagg.aggregators.compose import adapters
 from tff_secagg.aggregators.compose.adapters import Factory
 from tff_secagg.aggregators.compose.calls import described
+from tff_secagg.aggregators.compose.chain import Chain
+from tff_secagg.aggregators.compose.transform import Transforms, transform_steps
+from tff_secagg.aggregators.means.mean import Mean
 from tff_secagg.aggregators.norms import quantile
 from tff_secagg.aggregators.norms.quantile import Quantile, Tracker
-from tff_secagg.aggregators.norms.robust import Screen
+from tff_secagg.aggregators.norms.screen import Screen
 from tff_secagg.aggregators.norms.thresholds import OFF, Estimated, NormRule, threshold
-from tff_secagg.aggregators.sums.norm_bounded import NormBoundedMean
+from tff_secagg.aggregators.sums.norm_bounded import LevelledSum
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
-_DEFAULT_REACH = 10
+_DEFAULT_MAX_CLIP = 10  # In multiples of the first norm.
 
 
 @described
@@ -25,6 +28,7 @@ def verified_mean(
     weighted: bool = True,
     max_weight: float | None = None,
     max_clip: float | None = None,
+    transform: Transforms = None,
 ) -> Factory:
     """Return a factory for a clipped mean whose norm bound the servers can check.
 
@@ -43,6 +47,7 @@ def verified_mean(
             A step is 3·10⁻⁸ of the norm, times ``max_weight`` over the mean weight.
         max_clip: A quantile's norm never rises above this, whatever the votes. By
             default it is ten times the first norm.
+        transform: A `Transform`, or a list of them. The proof bounds what it returns.
 
     Returns:
         A ``tff.aggregators`` factory for floats. A value that is not finite is left
@@ -72,12 +77,15 @@ def verified_mean(
         )
     if max_weight is not None:
         max_weight = checks.positive("max_weight", max_weight)
-    clipping = _bounded(threshold("clip", clip, quantile.CLIPPING), max_clip)
-    part = Screen(NormBoundedMean(max_weight), clipping, order=2, clips=True)
-    return adapters.as_factory(part, weighted=weighted)
+    clipping = _with_ceiling(threshold("clip", clip, quantile.CLIPPING), max_clip)
+    steps = Chain(
+        (Screen.clipping(clipping), *transform_steps(transform), Mean(max_weight)),
+        LevelledSum(),
+    )
+    return adapters.as_factory(steps, weighted=weighted)
 
 
-def _bounded(clipping: NormRule, max_clip: float | None) -> NormRule:
+def _with_ceiling(clipping: NormRule, max_clip: float | None) -> NormRule:
     if clipping == OFF or isinstance(clipping, Estimated):
         raise InputError("clip must be a finite number or a Quantile.")
     if not isinstance(clipping, Tracker):
@@ -85,7 +93,8 @@ def _bounded(clipping: NormRule, max_clip: float | None) -> NormRule:
             raise InputError("max_clip applies only when clip is a Quantile.")
         return clipping
     first = clipping.multiplier * clipping.initial + clipping.increment
-    most = _DEFAULT_REACH * first if max_clip is None else max_clip
-    most = checks.within("max_clip", most, first)
+    if max_clip is None:
+        max_clip = _DEFAULT_MAX_CLIP * first
+    most = checks.within("max_clip", max_clip, first)
     ceiling = (most - clipping.increment) / clipping.multiplier
     return dataclasses.replace(clipping, ceiling=ceiling)

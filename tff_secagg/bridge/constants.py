@@ -1,4 +1,4 @@
-"""Makes a copy of a traced computation in which some constants have other values."""
+"""Reads and changes the constants of a computation that has been traced."""
 
 from __future__ import annotations
 
@@ -8,7 +8,23 @@ import tensorflow_federated as tff
 from google.protobuf.message import Message
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow_federated.proto.v0.computation_pb2 import Computation, TensorFlow
+from tensorflow_federated.proto.v0.computation_pb2 import (
+    Computation,
+    Literal,
+    TensorFlow,
+)
+
+
+def strings_in(computation: tff.Computation, prefix: bytes) -> list[bytes]:
+    """Return the string constants that start with ``prefix``, in their order."""
+    strings: list[bytes] = []
+    for leaf in _leaves(tff.framework.serialize_computation(computation)):
+        if isinstance(leaf, Literal):
+            strings += leaf.value.string_list.value
+        elif prefix in leaf.graph_def.value:  # Spares parsing a model's large graphs.
+            for node in _constants(GraphDef.FromString(leaf.graph_def.value)):
+                strings += node.attr["value"].tensor.string_val
+    return [string for string in strings if string.startswith(prefix)]
 
 
 def with_changed_constants(
@@ -17,14 +33,12 @@ def with_changed_constants(
     """Return a copy, after ``change`` has edited each ``Const`` node in place."""
     proto = Computation()
     proto.CopyFrom(tff.framework.serialize_computation(computation))
-    for graph in _graphs(proto):
-        graph_def = GraphDef.FromString(graph.graph_def.value)
-        functions = graph_def.library.function
-        for body in graph_def.node, *(function.node_def for function in functions):
-            for node in body:
-                if node.op == "Const":
-                    change(node)
-        graph.graph_def.value = graph_def.SerializeToString(deterministic=True)
+    for leaf in _leaves(proto):
+        if isinstance(leaf, TensorFlow):
+            graph_def = GraphDef.FromString(leaf.graph_def.value)
+            for node in _constants(graph_def):
+                change(node)
+            leaf.graph_def.value = graph_def.SerializeToString(deterministic=True)
     return tff.framework.ConcreteComputation(
         computation_proto=proto,
         context_stack=tff.framework.get_context_stack(),
@@ -32,13 +46,25 @@ def with_changed_constants(
     )
 
 
-def _graphs(proto: Computation) -> Iterator[TensorFlow]:
-    pending: list[object] = [proto]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, TensorFlow):
-            yield part
-        elif isinstance(part, Message):
-            for field, value in part.ListFields():
-                if field.message_type is not None and field.name != "type":
-                    pending += [value] if isinstance(value, Message) else value
+def _constants(graph_def: GraphDef) -> list[NodeDef]:
+    bodies = [graph_def.node, *(f.node_def for f in graph_def.library.function)]
+    return [node for body in bodies for node in body if node.op == "Const"]
+
+
+def _leaves(proto: Computation) -> Iterator[TensorFlow | Literal]:
+    """Yield a computation's graphs and literals, in the order of its proto."""
+    waiting: list[Message] = [proto]
+    while waiting:
+        message = waiting.pop()
+        if isinstance(message, TensorFlow | Literal):
+            yield message
+            continue
+        children: list[Message] = []
+        for field, value in message.ListFields():
+            if field.message_type is None or field.name == "type":
+                continue
+            if isinstance(value, Message):
+                children.append(value)
+            else:
+                children.extend(value)
+        waiting.extend(reversed(children))

@@ -1,23 +1,22 @@
-"""Leaves marks in a computation's graphs, for the runtime to read.
+"""Leaves marks and tags in a computation's graphs, for the runtime to read.
 
-A mark travels as an assertion that always holds and whose message spells it. That
-changes no number, so other TFF runtimes ignore it, and graph optimisers keep it.
+`mark_types.py` says what they mean. A mark travels as the message of an assertion that
+always holds. That changes no number, so other TFF runtimes ignore it, and graph
+optimisers keep it.
 """
 
 from __future__ import annotations
 
-import re
 from typing import TypeVar, cast
 
 from tff_secagg.bridge.mark_types import (
+    MARK_PREFIX,
     Aggregator,
     ClientState,
-    HideCarries,
     Mark,
-    MinContributors,
-    Noised,
     SecretState,
     Tag,
+    declaration_in,
     of_kind,
     read_marks,
 )
@@ -28,15 +27,9 @@ require_tff()
 import tensorflow as tf  # noqa: E402
 import tensorflow_federated as tff  # noqa: E402
 
+from tff_secagg.bridge.constants import strings_in  # noqa: E402
+
 _Tensors = TypeVar("_Tensors")
-_JSON_STRING = rb'"(?:[^"\\]|\\.)*"'
-
-
-def require_of_sum(
-    value: tff.Value, *, min_contributors: int = 0, hide_carries: bool = False
-) -> tff.Value:
-    """Return the client-placed ``value``, with demands on the secure sums it feeds."""
-    return marked(value, MinContributors(min_contributors), HideCarries(hide_carries))
 
 
 def client_state(value: tff.Value) -> tff.Value:
@@ -66,9 +59,9 @@ def client_state(value: tff.Value) -> tff.Value:
 
 def adds_noise(computation: tff.Computation) -> bool:
     """Tell whether a private aggregator of ours is anywhere in a computation."""
-    content = tff.framework.serialize_computation(computation).SerializeToString()
-    # A query that has no ε leaves only the second mark.
-    return Noised.prefix() in content or SecretState.prefix() in content
+    marks = _marks_in(computation)
+    # A query that has no ε declares no cost, and only marks its state as secret.
+    return declaration_in(marks).costs is not None or SecretState() in marks
 
 
 def note_aggregator(call: str) -> None:
@@ -76,14 +69,27 @@ def note_aggregator(call: str) -> None:
 
     It is a constant that nothing reads, so no graph has to be built for it.
     """
-    tff.federated_value(Aggregator(call).encode(), tff.SERVER)
+    (text,) = Aggregator(call).encode()
+    tff.federated_value(text, tff.SERVER)
 
 
 def aggregators_in(computation: tff.Computation) -> list[str]:
     """Return the calls that `note_aggregator` left anywhere in it, in their order."""
-    content = tff.framework.serialize_computation(computation).SerializeToString()
-    spelled = re.findall(re.escape(Aggregator.prefix()) + _JSON_STRING, content)
-    return [m.call for one in spelled for m in of_kind(Aggregator, read_marks([one]))]
+    return [mark.call for mark in of_kind(Aggregator, _marks_in(computation))]
+
+
+def _marks_in(computation: tff.Computation) -> list[Mark]:
+    return read_marks(strings_in(computation, MARK_PREFIX.encode()))
+
+
+def protocol_verifies() -> tff.Value:
+    """Return an unplaced boolean: whether the protocol checks the clients' uploads.
+
+    Every party knows the protocol, so this is not broadcast. On another TFF runtime it
+    is False.
+    """
+    ask = tff.tensorflow.computation(lambda: tagged(tf.constant(False), Tag.VERIFIES))
+    return ask()
 
 
 def marked(value: tff.Value, *marks: Mark) -> tff.Value:
@@ -96,7 +102,8 @@ def marked(value: tff.Value, *marks: Mark) -> tff.Value:
 
 def marked_tensors(tensors: _Tensors, *marks: Mark) -> _Tensors:
     """Mark the graph that is being traced, which must return what this returns."""
-    note = tf.raw_ops.Assert(condition=True, data=[mark.encode() for mark in marks])
+    texts = [text for mark in marks for text in mark.encode()]
+    note = tf.raw_ops.Assert(condition=True, data=texts)
     with tf.control_dependencies([note]):
         return cast(_Tensors, _copy(tensors))
 

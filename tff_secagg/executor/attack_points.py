@@ -1,7 +1,8 @@
-"""Opens a client's graphs at their tagged tensors, so that an attacker can step in.
+"""Splits a client's graphs at their attack points, so that an attacker can step in.
 
-A graph with such tensors becomes three calls: the graph up to them, a `Tamper`, and the
-graph from there on. Honest clients keep the whole graph.
+An attack point is a tagged tensor, such as an update that has passed its clipping. A
+graph with attack points becomes three calls: the graph up to them, a `Tamper` that may
+replace them, and the graph from there on. Honest clients keep the whole graph.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from tff_secagg.executor.local_graph import LocalGraph, Port
 from tff_secagg.plan.nodes import Call, Slot, TensorSpec
 from tff_secagg.plan.operations import Tamper
 
-_OPEN_TO_ATTACK = {Tag.UPDATE, Tag.SCALE, Tag.NORM, Tag.WEIGHT, Tag.VOTE}
+_ATTACK_POINTS = {Tag.UPDATE, Tag.SCALE, Tag.NORM, Tag.WEIGHT, Tag.VOTE}
 
 
 def tagged_nodes(call: Call) -> dict[str, Tag]:
@@ -30,7 +31,7 @@ def tagged_nodes(call: Call) -> dict[str, Tag]:
     nodes = graph.nodes()
     live = protos.ancestors(nodes, [graph.outputs[at].tensor for at in call.outputs])
     tags = ((name, Tag.of_node(name)) for name in nodes if name in live)
-    return {name: tag for name, tag in tags if tag in _OPEN_TO_ATTACK}
+    return {name: tag for name, tag in tags if tag in _ATTACK_POINTS}
 
 
 def with_attack_points(calls: Sequence[Call]) -> list[Call]:

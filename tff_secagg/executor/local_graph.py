@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property
 from typing import NamedTuple
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -52,10 +51,11 @@ class LocalGraph:
     def input_needs(self) -> list[frozenset[int]]:
         """Return, for each output, the positions of the inputs that it depends on."""
         nodes = self.nodes()
+        # For each node, a mask in which bit k says that input k reaches the node.
         reach = protos.reached_by(nodes, [port.tensor for port in self.inputs])
-        for_all = reduce(
-            or_, (reach[protos.node_of(op)] for op in self.initializers), 0
-        )
+        for_all = 0  # Every output waits for the initialisers.
+        for initializer in self.initializers:
+            for_all |= reach[protos.node_of(initializer)]
         masks = [for_all | reach[protos.node_of(port.tensor)] for port in self.outputs]
         positions = range(len(self.inputs))
         sets = {m: frozenset(at for at in positions if m >> at & 1) for m in set(masks)}
@@ -66,12 +66,13 @@ class LocalGraph:
         secret_draws.swap(self.graph_def, every_normal=SecretNormals() in self.marks())
 
     def marks(self) -> frozenset[Mark]:
-        return read_marks(
+        strings = (
             text
             for node in protos.all_nodes(self.graph_def)
             if node.op == "Const"
             for text in node.attr["value"].tensor.string_val
         )
+        return frozenset(read_marks(strings))
 
     def output_tags(self) -> list[Tag | None]:
         """Return the tag of each output that is a tagged tensor, unchanged."""

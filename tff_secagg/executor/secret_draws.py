@@ -66,6 +66,7 @@ script_ops._py_funcs._funcs[_ADD_NORMAL] = _add_normal
 
 def swap(graph_def: GraphDef, *, every_normal: bool) -> None:
     """Swap the ops named as secret draws, and perhaps ``tf.random.normal``'s too."""
+    # A node's output is "name:0" in a graph, and "name:output:0" in a function.
     bodies = [(graph_def.node, ":0")]
     bodies += [(f.node_def, ":output:0") for f in graph_def.library.function]
     for body, output in bodies:
@@ -89,13 +90,12 @@ def _noise_at_addition(
     """
     dtype = draw.attr["dtype"].type
     one = protos.constant(f"{draw.name}/one", 1, tf.as_dtype(dtype))
-    index_type = draw.attr["T"].type if "T" in draw.attr else tf.int32.as_datatype_enum
     ones = protos.make_node(
         draw.name,
         "Fill",
         [draw.input[0], one.name + output],
         T={"type": dtype},
-        index_type={"type": index_type},
+        index_type={"type": _type_attribute(draw, "T")},
     )
     draw.CopyFrom(ones)
     add, at = addition
@@ -120,7 +120,8 @@ def _noise_at_addition(
         T={"type": dtype},
     )
     body.extend([noisy, narrow, zero, zeros])
-    # The node stays, and adds zeros, since its readers know its output by its op.
+    # Inside a function, readers refer to an output by a name that depends on the op.
+    # So the addition stays in place, and adds zeros to the noisy total.
     add.input[1 - at] = narrow.name + _cast_output(output)
     add.input[at] = zeros.name + output.replace("output", "z")
 
@@ -134,7 +135,7 @@ def _replace_by_narrowed(
 ) -> None:
     narrow = _cast(f"{node.name}/narrow", wide.name + output, _DOUBLE, dtype)
     body.extend([wide, narrow])
-    # A cast's output has another name, which functions would notice.
+    # An identity's output has the same name as the draw's, and a cast's has not.
     source = narrow.name + _cast_output(output)
     node.CopyFrom(protos.make_node(node.name, "Identity", [source], T={"type": dtype}))
 
@@ -146,17 +147,21 @@ def _cast(name: str, source: str, before: int, after: int) -> NodeDef:
 
 
 def _cast_output(output: str) -> str:
+    """Inside a function, the output of a ``Cast`` is called y."""
     return output.replace("output", "y")
+
+
+def _type_attribute(node: NodeDef, key: str) -> int:
+    # An attribute that has its default is left out, and only a shape's type has one.
+    if key in node.attr:
+        return int(node.attr[key].type)
+    return int(tf.int32.as_datatype_enum)
 
 
 def _sampling(node: NodeDef, name: str, dtype: int) -> NodeDef:
     _, taken = _SAMPLERS[node.op]
     controls = [source for source in node.input if source.startswith("^")]
-    # An attribute that has its default is left out, and only a shape's type has one.
-    types = [
-        node.attr[key].type if key in node.attr else tf.int32.as_datatype_enum
-        for key in taken.values()
-    ]
+    types = [_type_attribute(node, key) for key in taken.values()]
     return protos.make_node(
         name,
         "PyFunc",

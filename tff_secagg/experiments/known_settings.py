@@ -1,4 +1,4 @@
-"""Reads off a run's arguments what must stay the same when it is resumed."""
+"""Collects the settings that must stay the same when a run is resumed."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class ClientValues:
 
     @property
     def name(self) -> str:
-        return types.spell(self.path) or "the argument"
+        return types.path_text(self.path) or "the argument"
 
     @cached_property
     def is_lazy(self) -> bool:

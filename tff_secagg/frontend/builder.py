@@ -1,4 +1,11 @@
-"""Collects the nodes of a plan while a computation is traced."""
+"""Collects the nodes of a plan while a computation is traced.
+
+Most of the care here goes to datasets. A dataset is an opaque tensor whose components
+have an order, and that order depends on the Python containers that a graph was traced
+with: ``tf.data`` sorts a mapping's keys, and keeps a named tuple's order. So each
+dataset's slot records its order, and a `Reorder` is added where a reader expects
+another.
+"""
 
 from __future__ import annotations
 
@@ -123,32 +130,34 @@ class Builder:
         )
         return nest(result_type, outputs)
 
-    def hand_over(self, slots: Iterable[Slot], wanted: Iterable[Spec]) -> list[Slot]:
+    def in_graph_order(
+        self, slots: Iterable[Slot], wanted: Iterable[Spec]
+    ) -> list[Slot]:
         """Return ``slots`` with each dataset's fields in the order that a graph wants.
 
         Where a graph does not say, a dataset goes from graph to graph as it is, as on
         TFF. One that we put together is refused, since any order would be a guess.
         """
-        handed = []
+        ordered = []
         for slot, spec in zip(slots, wanted, strict=True):
             if isinstance(spec, SequenceSpec) and isinstance(slot.spec, SequenceSpec):
                 if spec.order is None and slot in self._ordered_by_us:
                     raise _unknown_order(slot)
                 if spec.order is not None and slot.spec.order not in (None, spec.order):
                     slot = self._reordered(slot, slot.spec, spec.order)
-            handed.append(slot)
-        return handed
+            ordered.append(slot)
+        return ordered
 
-    def take_over(self, value: Traced, type_spec: tff.Type) -> list[Slot]:
+    def in_type_order(self, value: Traced, type_spec: tff.Type) -> list[Slot]:
         """Flatten a value whose datasets we will read, in ``type_spec``'s order."""
         slots = flatten(value)
         for slot in slots:
             if isinstance(slot.spec, SequenceSpec):
                 self.readable(slot)
-        return self.hand_over(slots, (spec for _, spec in types.leaves(type_spec)))
+        return self.in_graph_order(slots, (spec for _, spec in types.leaves(type_spec)))
 
     def readable(self, slot: Slot) -> SequenceSpec:
-        """Describe a dataset whose elements we will read, or refuse to guess."""
+        """Describe a dataset whose elements we will read. Its order must be known."""
         assert isinstance(slot.spec, SequenceSpec)
         if slot.spec.order is None:
             raise _unknown_order(slot)
@@ -176,7 +185,7 @@ class Builder:
         """Trace a local function of these types apart from the plan."""
         outer, self.nodes = self.nodes, []
         parameters = self.slots(parameter)
-        results = self.take_over(function(nest(parameter, parameters)), result)
+        results = self.in_type_order(function(nest(parameter, parameters)), result)
         inner, self.nodes = prune(self.nodes, results), outer
         calls = [node for node in inner if isinstance(node, Call)]
         if len(calls) < len(inner):

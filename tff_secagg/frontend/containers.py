@@ -20,7 +20,7 @@ class ArgumentError(InputError, TypeError):
 
 
 def subject(path: types.Path) -> str:
-    return f"`{types.spell(path)}`" if path else "the argument"
+    return f"`{types.path_text(path)}`" if path else "the argument"
 
 
 def mismatch(path: types.Path, expected: str, value: object) -> ArgumentError:
@@ -35,7 +35,8 @@ def elements(
     fields = types.fields(struct_type)
     keys = [key for key, _ in fields]
     named = by_name(value)
-    if named is not None and all(isinstance(key, str) for key in keys):
+    pairs_by_name = named is not None and all(isinstance(key, str) for key in keys)
+    if named is not None and pairs_by_name:
         if set(named) != set(keys):
             raise ArgumentError(
                 f"{subject(path)} needs the fields {keys}, but has {list(named)}."
@@ -52,20 +53,27 @@ def elements(
             f"{subject(path)} needs {len(fields)} elements, as in {struct_type}, "
             f"but has {len(values)}."
         )
-    given_names = _names(value) if named is None else list(named)
-    for key, name in zip(keys, given_names, strict=False):
-        mixed = named is None or not all(isinstance(key, str) for key in keys)
-        if mixed and isinstance(key, str) and isinstance(name, str) and key != name:
+    if not pairs_by_name:
+        _check_names_agree(keys, list(named or _names(value)), path)
+    return [(v, t, (*path, key)) for v, (key, t) in zip(values, fields, strict=True)]
+
+
+def _check_names_agree(
+    keys: Sequence[str | int], names: Sequence[object], path: types.Path
+) -> None:
+    """Elements that are paired by position must not have two different names."""
+    for key, name in zip(keys, names, strict=False):
+        if isinstance(key, str) and isinstance(name, str) and key != name:
             raise ArgumentError(
                 f"{subject(path)} has {name!r} in the place of {key!r}."
             )
-    return [(v, t, (*path, key)) for v, (key, t) in zip(values, fields, strict=True)]
 
 
 def _names(value: object) -> list[str | None]:
     """Return the names of a structure that has them for only some of its elements."""
-    is_struct = isinstance(value, tff.structure.Struct)
-    return [name for name, _ in tff.structure.to_elements(value)] if is_struct else []
+    if not isinstance(value, tff.structure.Struct):
+        return []
+    return [name for name, _ in tff.structure.to_elements(value)]
 
 
 def by_name(value: object) -> Mapping[object, object] | None:
@@ -95,7 +103,9 @@ def by_name(value: object) -> Mapping[object, object] | None:
         names = [field.name for field in dataclasses.fields(value)]
     else:
         names = None
-    return None if names is None else {name: getattr(value, name) for name in names}
+    if names is None:
+        return None
+    return {name: getattr(value, name) for name in names}
 
 
 def _distinct(labels: pd.Index) -> list[object]:
@@ -117,4 +127,6 @@ def rows(value: object, row_type: tff.Type) -> object:
             return records
         names = _distinct(value.columns)
         return [dict(zip(names, record, strict=True)) for record in records]
-    return value.to_numpy() if isinstance(value, pd.Series | pd.DataFrame) else value
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return value.to_numpy()
+    return value

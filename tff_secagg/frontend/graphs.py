@@ -13,7 +13,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow_federated.proto.v0.computation_pb2 import TensorFlow
 
 from tff_secagg.bridge import field_order
-from tff_secagg.bridge.mark_types import Bounded, Mark, Noised, NormBounded, Tag
+from tff_secagg.bridge.mark_types import Declaration, Mark, Tag, declaration_in
 from tff_secagg.executor import arithmetic, initializers, program_order, protos
 from tff_secagg.executor.local_graph import LocalGraph, Port
 from tff_secagg.frontend import types
@@ -29,13 +29,14 @@ class TypedGraph:
     outputs: list[Spec]
     needs: list[frozenset[int]]
     marks: frozenset[Mark]
+    tags: list[Tag | None]
 
 
 def read_graph(proto: TensorFlow, signature: tff.FunctionType) -> TypedGraph:
     graph_def = GraphDef.FromString(proto.graph_def.value)
     inputs = _ports(graph_def, proto.parameter, signature.parameter, _variant_input)
     outputs = _ports(graph_def, proto.result, signature.result, _variant_output)
-    grouped = list(filter(None, [proto.initialize_op]))
+    grouped = [proto.initialize_op] if proto.initialize_op else []
     program_order.enforce(graph_def, [port.tensor for port, _ in outputs], grouped)
     arithmetic.keep_as_written(graph_def)
     graph = LocalGraph(
@@ -53,22 +54,27 @@ def read_graph(proto: TensorFlow, signature: tff.FunctionType) -> TypedGraph:
         [spec for _, spec in outputs],
         graph.input_needs(),
         _believed_marks(graph),
+        graph.output_tags(),
     )
 
 
 def _believed_marks(graph: LocalGraph) -> frozenset[Mark]:
-    """Drop the claims of privacy from a graph that does more than carry them.
-
-    TFF's compilers merge graphs, and a mark would then speak for its neighbours' work.
-    """
+    """Return a graph's marks, with one declaration that can be relied on."""
     marks = graph.marks()
-    if Tag.BOUNDED in graph.output_tags():  # A plan keeps it only where tags were lost.
-        marks -= {NormBounded()}
-    claims = {mark for mark in marks if isinstance(mark, Bounded | Noised)}
-    return marks if not claims or _only_carries(graph) else marks - claims
+    declared = declaration_in(marks)
+    if Tag.BOUNDED in graph.output_tags():
+        # The tags say the same. In a plan, the flag means that they were lost.
+        declared = replace(declared, norm_bounded=False)
+    claims_privacy = declared.within_sensitivity or declared.costs is not None
+    if claims_privacy and not _only_carries(graph):
+        # TFF's compilers merge graphs, and the claim would then cover other work too.
+        declared = replace(declared, within_sensitivity=False, costs=None)
+    others = [mark for mark in marks if not isinstance(mark, Declaration)]
+    return frozenset([*others, declared])
 
 
 def _only_carries(graph: LocalGraph) -> bool:
+    """Tell whether a graph does nothing but pass values on under one assertion."""
     nodes = graph.nodes()
     notes = [name for name, node in nodes.items() if node.op == "Assert"]
     return (

@@ -1,4 +1,9 @@
-"""What each TFF intrinsic adds to a plan."""
+"""What each TFF intrinsic adds to a plan.
+
+Broadcasts and zips add nothing, since a plan has no structures and its clients may read
+the server's slots. A map runs its function at a place. Only aggregations, selects and
+the sequence operations become nodes of their own.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +62,7 @@ def _named(value: Traced, value_type: tff.Type) -> tuple[tuple[str, Slot], ...]:
     """Give each tensor of an aggregation the best name there is for reports."""
     paths = [path for path, _ in types.leaves(value_type)]
     return tuple(
-        (types.name_in(path) or slot.name or types.spell(("value", *path)), slot)
+        (types.name_in(path) or slot.name or types.path_text(("value", *path)), slot)
         for path, slot in zip(paths, flatten(value), strict=True)
     )
 
@@ -114,8 +119,8 @@ def _aggregate(
     value_type, _, accumulate_type, merge_type, _ = signature.parameter
     state_type = accumulate_type.parameter[0]
     fold = Fold(
-        sent=_named(builder.take_over(value, value_type), value_type),
-        zero=tuple(builder.take_over(zero, state_type)),
+        sent=_named(builder.in_type_order(value, value_type), value_type),
+        zero=tuple(builder.in_type_order(zero, state_type)),
         accumulate=builder.routine(accumulate, accumulate_type.parameter, state_type),
         merge=builder.routine(merge, merge_type.parameter, state_type),
         writes=tuple(builder.slots(state_type)),
@@ -128,16 +133,15 @@ def _select(
     kind: type[Select], builder: Builder, signature: tff.FunctionType, argument: Traced
 ) -> Traced:
     keys, max_key, table, select = argument
-    parameter, element = (
-        signature.parameter[3].parameter,
-        signature.result.member.element,
-    )
+    *_, select_type = signature.parameter
+    parameter, element = select_type.parameter, signature.result.member.element
     routine = builder.routine(select, parameter, element)
     secure = kind is SecureSelect
-    inputs = [keys, *builder.take_over(table, parameter[0]), *routine.captures]
+    inputs = [keys, *builder.in_type_order(table, parameter[0]), *routine.captures]
+    if secure:
+        inputs.append(max_key)
     operation = operations.Slices(types.sequence_spec(element), routine, keys, secure)
     with builder.at(Place.CLIENTS):
-        inputs += [max_key] * secure
         return builder.call(operation, inputs, signature.result, kind=kind)
 
 
@@ -145,7 +149,8 @@ def _sequence_map(
     builder: Builder, signature: tff.FunctionType, argument: Traced
 ) -> Traced:
     function, sequence = argument
-    source, result = signature.parameter[1].element, signature.result.element
+    _, sequence_type = signature.parameter
+    source, result = sequence_type.element, signature.result.element
     routine = builder.routine(function, source, result)
     operation = operations.SequenceMap(
         builder.readable(sequence), types.sequence_spec(result), routine
@@ -157,10 +162,11 @@ def _sequence_reduce(
     builder: Builder, signature: tff.FunctionType, argument: Traced
 ) -> Traced:
     sequence, zero, function = argument
-    parameter = signature.parameter[2].parameter
+    *_, function_type = signature.parameter
+    parameter = function_type.parameter
     state_type = parameter[0]
     routine = builder.routine(function, parameter, state_type)
-    inputs = [sequence, *builder.take_over(zero, state_type), *routine.captures]
+    inputs = [sequence, *builder.in_type_order(zero, state_type), *routine.captures]
     operation = operations.SequenceReduce(builder.readable(sequence), routine)
     return builder.call(operation, inputs, state_type)
 

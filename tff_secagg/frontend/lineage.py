@@ -1,7 +1,8 @@
-"""Guesses which input an output is a changed form of. Only reports rely on this.
+"""Guesses which input an output is a changed form of.
 
 A secure sum sees nameless integers. Following them back to the update that they encode
 gives traffic tables and audits a name, and the size of the same values in the clear.
+It also lets a verifying protocol recognise the update of another library's aggregator.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ def name(path: types.Path, source: Slot | None) -> str:
     if source is None or not source.name:
         return own
     listed = bool(path) and isinstance(path[-1], int) and _shape(source.spec) != ()
-    return source.name if listed or not own else own
+    if own and not listed:
+        return own
+    return source.name
 
 
 def floats(source: Slot | None) -> DType | None:

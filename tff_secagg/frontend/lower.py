@@ -1,4 +1,11 @@
-"""Turns a TFF computation into a plan, by evaluating it on slots."""
+"""Turns a TFF computation into a plan, by evaluating it on slots.
+
+A serialised computation is an expression in a small functional language: lambdas,
+blocks, structures, calls, intrinsics and TensorFlow graphs. `_Tracer` interprets it,
+but its values are slots, which stand for tensors that do not exist yet. Structures and
+function calls are resolved on the way, and leave no trace. Each call of a graph or of
+an aggregating intrinsic adds a node to the plan (`builder.py`, `intrinsics.py`).
+"""
 
 from __future__ import annotations
 
@@ -6,12 +13,14 @@ import hashlib
 import threading
 from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import cachetools
 import tensorflow_federated as tff
 from tensorflow_federated.proto.v0.computation_pb2 import Block, Computation, Lambda
 
+from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.errors import InputError, UnsupportedError
 from tff_secagg.frontend import intrinsics, types
 from tff_secagg.frontend.builder import Builder, Traced, flatten, nest
@@ -25,8 +34,8 @@ def fingerprint(computation: tff.Computation) -> str:
     return _fingerprinted(computation)[0]
 
 
-# By id, since hashing a computation is the work to spare. Holding it keeps the id
-# taken.
+# Cached by id, since hashing a computation is the work to be saved. The cache holds the
+# computation too, so that its id cannot be reused.
 @cachetools.cached(cachetools.LRUCache(16), key=id, lock=threading.Lock())
 def _fingerprinted(computation: tff.Computation) -> tuple[str, tff.Computation]:
     digest = hashlib.sha256(_proto(computation).SerializeToString(deterministic=True))
@@ -40,14 +49,18 @@ def lower(computation: tff.Computation, functions: Sequence[tff.Computation]) ->
     tracer = _Tracer(functions)
     function = tracer.evaluate(proto, ChainMap())
     declared = dict(types.leaves(signature.result, ("result",)))
-    has_parameter = signature.parameter is not None
-    argument = tracer.argument(signature.parameter, ()) if has_parameter else None
-    results = tracer.builder.hand_over(flatten(function(argument)), declared.values())
+    argument = None
+    if signature.parameter is not None:
+        argument = tracer.argument(signature.parameter, ())
+    results = tracer.builder.in_graph_order(
+        flatten(function(argument)), declared.values()
+    )
     return Plan(
         arguments=tuple(tracer.server_arguments),
         nodes=tracer.builder.finish(results),
-        results=tuple(zip(map(types.spell, declared), results, strict=True)),
+        results=tuple(zip(map(types.path_text, declared), results, strict=True)),
         held_by_clients=frozenset(tracer.held_by_clients),
+        verifies=tracer.verifies,
     )
 
 
@@ -68,6 +81,7 @@ class _Tracer:
         self.builder = Builder()
         self.server_arguments: list[Slot] = []
         self.held_by_clients: list[Slot] = []
+        self.verifies: Slot | None = None
         self._client_arguments = 0
         self._graphs: dict[bytes, TypedGraph] = {}
         self._types: dict[bytes, tff.Type] = {}
@@ -113,8 +127,9 @@ class _Tracer:
                 return partial(self._lambda, body, scope)
             case "call":
                 function = self.evaluate(body.function, scope)
-                given = body.HasField("argument")
-                return function(self.evaluate(body.argument, scope) if given else None)
+                if not body.HasField("argument"):
+                    return function(None)
+                return function(self.evaluate(body.argument, scope))
             case "intrinsic":
                 signature = self._type(proto)
                 return partial(intrinsics.apply, body.uri, self.builder, signature)
@@ -148,14 +163,19 @@ class _Tracer:
         if content not in self._graphs:
             self._graphs[content] = read_graph(proto.tensorflow, signature)
         typed = self._graphs[content]
+        if typed.tags == [Tag.VERIFIES]:  # The runtime answers, in place of the graph.
+            if self.verifies is None:
+                slot = self.builder.slot(typed.outputs[0], place=Place.SERVER)
+                self.verifies = replace(slot, tag=Tag.VERIFIES)
+            return self.verifies
         return self.builder.call(
             typed.graph,
-            self.builder.hand_over(flatten(argument), typed.inputs),
+            self.builder.in_graph_order(flatten(argument), typed.inputs),
             signature.result,
             specs=typed.outputs,
             needs=typed.needs,
             marks=typed.marks,
-            tags=typed.graph.output_tags(),
+            tags=typed.tags,
         )
 
     def _xla(self, proto: Computation, argument: Traced) -> Traced:

@@ -90,4 +90,6 @@ def _element_spec(type_spec: tff.Type) -> object:
         spec = types.tensor_spec(type_spec)
         return tf.TensorSpec(spec.shape, spec.dtype)
     contained = _contain(type_spec, [_element_spec(element) for element in type_spec])
-    return tuple(contained) if isinstance(contained, list) else contained
+    if isinstance(contained, list):  # tf.data would take a list for one tensor.
+        return tuple(contained)
+    return contained

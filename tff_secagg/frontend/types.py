@@ -33,7 +33,7 @@ def typed_leaves(
             yield from typed_leaves(element, (*path, key))
     elif type_spec is not None:
         raise UnsupportedError(
-            f"{spell(path) or 'The value'} has type {type_spec}, but only tensors, "
+            f"{path_text(path) or 'The value'} has type {type_spec}, but only tensors, "
             "sequences and structures of them can stand here."
         )
 
@@ -41,8 +41,10 @@ def typed_leaves(
 def leaves(type_spec: tff.Type | None, path: Path = ()) -> Iterator[tuple[Path, Spec]]:
     """Yield the path and description of each tensor and sequence in a type."""
     for own_path, leaf in typed_leaves(type_spec, path):
-        is_tensor = isinstance(leaf, tff.TensorType)
-        yield own_path, tensor_spec(leaf) if is_tensor else sequence_spec(leaf.element)
+        if isinstance(leaf, tff.TensorType):
+            yield own_path, tensor_spec(leaf)
+        else:
+            yield own_path, sequence_spec(leaf.element)
 
 
 def tensor_spec(tensor_type: tff.TensorType) -> TensorSpec:
@@ -66,13 +68,15 @@ def is_per_client(type_spec: tff.Type) -> bool:
     return isinstance(type_spec, tff.FederatedType) and not type_spec.all_equal
 
 
-def spell(path: Path) -> str:
+def path_text(path: Path) -> str:
     """Write a path as Python would: ``state.weights[0]``."""
     parts = (f".{key}" if isinstance(key, str) else f"[{key}]" for key in path)
     return "".join(parts).removeprefix(".")
 
 
 def name_in(path: Path) -> str:
-    """Spell a path from its first name on; empty if it has only positions."""
-    first = next((at for at, key in enumerate(path) if isinstance(key, str)), len(path))
-    return spell(path[first:])
+    """Write a path from its first name on; empty if it has only positions."""
+    for at, key in enumerate(path):
+        if isinstance(key, str):
+            return path_text(path[at:])
+    return ""

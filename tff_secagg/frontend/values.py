@@ -18,8 +18,9 @@ from tff_secagg.frontend import containers, types
 from tff_secagg.frontend.containers import ArgumentError, mismatch, subject
 from tff_secagg.plan.nodes import TensorSpec
 
-# The kinds of NumPy data that a dtype of each kind accepts. "V" is bfloat16.
-_ACCEPTED = {"b": "b", "i": "iu", "u": "iu", "f": "iufV", "V": "iufV", "c": "iufc"}
+# The kinds of NumPy data that a dtype of each kind accepts. "V" is bfloat16, and
+# "O" holds Python integers that are too large for NumPy.
+_ACCEPTED = {"b": "b", "i": "iuO", "u": "iuO", "f": "iufV", "V": "iufV", "c": "iufc"}
 
 
 def to_tensors(
@@ -33,12 +34,14 @@ def to_tensors(
         path: Its name in errors.
         as_slices: Give a dataset as `SlicedBatches`, if it has that form.
     """
-    return [
-        as_tensor(_array(leaf, spec := types.tensor_spec(own_type), at), spec)
-        if isinstance(own_type, tff.TensorType)
-        else _sequence(leaf, own_type.element, at, as_slices)
-        for leaf, own_type, at in _leaves(value, type_spec, path)
-    ]
+    tensors = []
+    for leaf, own_type, at in _leaves(value, type_spec, path):
+        if isinstance(own_type, tff.TensorType):
+            spec = types.tensor_spec(own_type)
+            tensors.append(as_tensor(_array(leaf, spec, at), spec))
+        else:
+            tensors.append(_sequence(leaf, own_type.element, at, as_slices))
+    return tensors
 
 
 def to_arrays(value: object, type_spec: tff.Type, path: types.Path) -> list[Array]:
@@ -89,13 +92,14 @@ def _unwrapped(value: object) -> object:
 def _python_integers(value: object, array: Array) -> Array:
     """NumPy turns a list with both small and huge integers into floats; undo that."""
     exact = np.asarray(value, object)
-    return exact if all(type(one) is int for one in exact.flat) else array.astype(float)
+    if all(type(one) is int for one in exact.flat):
+        return exact
+    return array.astype(float)
 
 
 def _cast(array: Array, spec: TensorSpec, path: types.Path) -> Array:
     integers = spec.dtype.kind in "iu"
-    accepted = _ACCEPTED[spec.dtype.kind] + "O" * integers
-    if array.size and array.dtype.kind not in accepted:
+    if array.size and array.dtype.kind not in _ACCEPTED[spec.dtype.kind]:
         raise ArgumentError(f"{subject(path)} should be {spec}, not {array.dtype}.")
     if integers:
         limits = np.iinfo(spec.dtype.name)
@@ -177,8 +181,9 @@ def _fits(component: tf.TypeSpec, leaf_type: tff.TensorType) -> bool:
     spec = types.tensor_spec(leaf_type)
     if not isinstance(component, tf.TensorSpec) or component.dtype != spec.dtype:
         return False
-    rank_known = component.shape.rank is not None
-    return spec.allows(tuple(component.shape)) if rank_known else spec.shape is None
+    if component.shape.rank is None:
+        return spec.shape is None
+    return spec.allows(tuple(component.shape))
 
 
 def _other_elements(
@@ -194,5 +199,7 @@ def _other_elements(
         one and other and one.shape and one.shape[1:] == other.shape
         for one, other in itertools.zip_longest(wanted, given)
     )
-    hint = " Batch the dataset, as with .batch(20)." * unbatched
-    return ArgumentError(f"{problem} {actual}.{hint}")
+    message = f"{problem} {actual}."
+    if unbatched:
+        message += " Batch the dataset, as with .batch(20)."
+    return ArgumentError(message)

@@ -1,10 +1,15 @@
-"""Lists what a plan releases, and each way round its secure sums."""
+"""Lists what a plan releases, and each way round its secure sums.
+
+A *release* is any aggregation whose result the server learns. A *leak* is a client's
+value that reaches the server or the caller outside a secure sum. Both are read from the
+pruned plan, so the audit runs nothing, and lists only what a call would really send.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tff_secagg.accounting import epsilon as accounting
@@ -143,19 +148,19 @@ class Audit:
                 "sampling_rate out."
             )
         spent = accounting.epsilon({self._costs: rounds}, delta, sampling_rate)
-        return math.inf if rounds and self.uncovered and not covered_only else spent
+        if rounds and self.uncovered and not covered_only:
+            return math.inf
+        return spent
 
     def _rows(self) -> list[tuple[str, ...]]:
         sums = [one for one in self.released if one not in self.leaks]
-        by_noise = {
-            "covered": [one for one in sums if one.covered],
-            "NOT COVERED": [one for one in sums if not one.covered],
-        }
-        groups = {
-            "LEAK": self.leaks,
-            **(by_noise if self._costs else {"released": sums}),
-            "client state": self.client_state,
-        }
+        groups: dict[str, Sequence[Release]] = {"LEAK": self.leaks}
+        if self._costs:
+            groups["covered"] = [one for one in sums if one.covered]
+            groups["NOT COVERED"] = [one for one in sums if not one.covered]
+        else:
+            groups["released"] = sums
+        groups["client state"] = self.client_state
         rows: list[tuple[str, ...]] = [
             (
                 status,
@@ -188,6 +193,7 @@ def replacement(leak: Release) -> str:
 def audit_plan(plan: Plan) -> Audit:
     """Audit a pruned plan."""
     reached = _results_reached(plan)
+    result_names = [name for name, _ in plan.results]
     stage_of = _stages_by_output(plan)
     coverage = Coverage(plan)
 
@@ -199,7 +205,7 @@ def audit_plan(plan: Plan) -> Audit:
             through,
             tuple(f"{name}: {slot.spec}" for name, slot in sent),
             stage_of[outputs[0]],
-            tuple(plan.results[at][0] for at in results),
+            tuple(result_names[at] for at in results),
         )
 
     secret = _clients_secrets(plan)
@@ -214,22 +220,27 @@ def audit_plan(plan: Plan) -> Audit:
             through = node.intrinsic.value
             whole = release(through, node.sent, node.writes)
             released.append(replace(whole, covered=coverage.covers(node)))
-            private = [pair for pair in node.sent if pair[1] in secret]
+            private = [(name, slot) for name, slot in node.sent if slot in secret]
+            open_shaped = [
+                (name, slot)
+                for name, slot in private
+                if node.intrinsic.secure and slot.tensor.known_shape is None
+            ]
             if private and not node.intrinsic.secure:
                 leaks.append(released[-1])
-            elif open_shaped := [p for p in private if p[1].tensor.known_shape is None]:
+            elif open_shaped:
                 leaks.append(release(f"shape in {through}", open_shaped, node.writes))
 
     declared = plan.client_state
-    returned = [pair for pair in plan.results if pair[1] in secret]
-    leaks += _returned([pair for pair in returned if pair[1] not in declared])
-    state = _returned([pair for pair in returned if pair[1] in declared])
+    returned = [(name, slot) for name, slot in plan.results if slot in secret]
+    leaks += _returned([(n, slot) for n, slot in returned if slot not in declared])
+    state = _returned([(n, slot) for n, slot in returned if slot in declared])
     secret_results = coverage.secret_results
     return Audit(
         tuple(released),
         tuple(leaks),
         tuple(state),
-        secret_state=tuple(plan.results[at][0] for at in secret_results),
+        secret_state=tuple(result_names[at] for at in secret_results),
         _costs=coverage.costs,
         _uses_cohort_size=coverage.uses_cohort_size,
         _corrupt_clients=coverage.corrupt_clients,
@@ -266,6 +277,7 @@ def _returned(results: list[tuple[str, Slot]]) -> list[Release]:
 
 
 def _stages_by_output(plan: Plan) -> dict[Slot, int]:
+    """Return the stage that makes each slot of an aggregation or of the clients."""
     stage_of = {}
     for number, stage in enumerate(schedule(plan).stages):
         outputs = [secure.term.result for secure in stage.secure]
@@ -276,6 +288,7 @@ def _stages_by_output(plan: Plan) -> dict[Slot, int]:
 
 
 def _results_reached(plan: Plan) -> dict[Slot, set[int]]:
+    """Return for each slot the positions of the results that depend on it."""
     reached = defaultdict[Slot, set[int]](set)
     for at, (_, slot) in enumerate(plan.results):
         reached[slot].add(at)
@@ -305,5 +318,7 @@ def _brief(names: tuple[str, ...]) -> str:
     shown = 1
     while shown < len(names) and len(", ".join(names[: shown + 1])) <= _CELL_WIDTH:
         shown += 1
-    hidden = len(names) - shown
-    return ", ".join(names[:shown]) + f" and {hidden} more" * (hidden > 0)
+    listed = ", ".join(names[:shown])
+    if len(names) > shown:
+        return f"{listed} and {len(names) - shown} more"
+    return listed

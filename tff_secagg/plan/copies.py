@@ -1,7 +1,7 @@
 """Gives each reader of a shared dataset a copy of its own, as TFF does.
 
-A seeded shuffle deals a new order to each iterator. Without copies, what a reader gets
-would depend on who read the dataset before it.
+A seeded shuffle gives each new iterator another order. Without copies, what a reader
+gets would depend on who read the dataset before it.
 """
 
 from __future__ import annotations

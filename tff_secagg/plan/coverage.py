@@ -1,21 +1,24 @@
-"""Reads from a plan which releases its noise covers, and what that noise costs."""
+"""Reads from a plan which releases its noise covers, and what that noise costs.
+
+An ε is only true if everything that leaves the clients is accounted for. So it is read
+from the plan, where no sum can be overlooked, and not from the aggregator objects.
+
+A tensor of a secure sum is covered in three cases: it does not depend on the clients'
+data; the clients add noise to it; or it is declared within a sensitivity, and its total
+gets the server's noise before it reaches a result or a client. Each of these is a set
+of slots, found by following the plan's edges from the declarations.
+"""
 
 from __future__ import annotations
 
 from tff_secagg.accounting import costs
 from tff_secagg.accounting.costs import Costs
-from tff_secagg.bridge.mark_types import (
-    Bounded,
-    CorruptClients,
-    Noised,
-    SecretState,
-    of_kind,
-)
+from tff_secagg.bridge.mark_types import SecretState, declaration_in
 from tff_secagg.plan.nodes import Aggregation, Call, Place, Plan, Reduction, Slot, Term
 
 
 class Coverage:
-    """The marks of a pruned plan's mechanisms, followed along its edges.
+    """The declarations of a pruned plan, followed along its edges.
 
     Attributes:
         costs: One for each use of a mechanism.
@@ -32,8 +35,8 @@ class Coverage:
         self.costs: Costs = tuple(
             cost
             for call in calls
-            for mark in of_kind(Noised, call.marks)
-            for cost in costs.from_text(mark.costs)
+            if call.declared.costs is not None
+            for cost in costs.from_text(call.declared.costs)
         )
         self._data = set(plan.held_by_clients)
         self._bounded: set[Slot] = set()
@@ -43,19 +46,18 @@ class Coverage:
             at_clients = call.place is Place.CLIENTS
             # Work that takes nothing can only be loading the client's own data.
             _spread(call, self._data, at_clients and not call.inputs)
-            _spread(call, self._bounded, Bounded() in call.marks)
+            _spread(call, self._bounded, call.declared.within_sensitivity)
             _spread(call, secret, SecretState() in call.marks)
             # TFF's own step before a modular sum reads no other data, so noise stays.
             data = self._data.intersection(call.reads)
             inherits = data and data <= self._noised_by_clients
-            if at_clients and (inherits or of_kind(Noised, call.marks)):
+            if at_clients and (inherits or _adds_noise(call)):
                 self._noised_by_clients.update(call.writes)
         self.secret_results = _results_among(plan, secret)
-        marks = [mark for call in calls for mark in call.marks]
-        allowed = [mark.count for mark in of_kind(CorruptClients, marks)]
-        self.corrupt_clients = min(allowed, default=None)
+        declared = declaration_in(mark for call in calls for mark in call.marks)
+        self.corrupt_clients = declared.corrupt_clients
         self._exposed = _exposed(plan)
-        self._tainted: set[Slot] = set()
+        self._tainted: set[Slot] = set()  # What depends on an uncovered release.
         for node in plan.nodes:
             if isinstance(node, Call):
                 _spread(node, self._tainted, False)
@@ -79,10 +81,11 @@ class Coverage:
         noisy: set[Slot] = set()
         for node in plan.nodes:
             if isinstance(node, Call):
-                _spread(node, noisy, bool(of_kind(Noised, node.marks)))
+                _spread(node, noisy, _adds_noise(node))
                 _spread(node, counts, False)
-                if of_kind(Noised, node.marks) and node.place is Place.SERVER:
-                    counts.difference_update(node.writes)  # It only undid an offset.
+                if _adds_noise(node) and node.place is Place.SERVER:
+                    # Before the noise, the count only took the offsets off a total.
+                    counts.difference_update(node.writes)
             elif not counts.isdisjoint(node.reads):
                 return True
             elif isinstance(node, Reduction):
@@ -97,12 +100,16 @@ class Coverage:
         return term.value in self._bounded and term.result not in self._exposed
 
 
+def _adds_noise(call: Call) -> bool:
+    return call.declared.costs is not None
+
+
 def _results_among(plan: Plan, slots: set[Slot]) -> tuple[int, ...]:
     return tuple(at for at, (_, slot) in enumerate(plan.results) if slot in slots)
 
 
 def _spread(call: Call, slots: set[Slot], starts_here: bool) -> None:
-    """Add the outputs that depend on ``slots``."""
+    """Add the outputs that depend on ``slots``, or all if the set ``starts_here``."""
     slots.update(
         output
         for at, output in call.outputs.items()
@@ -116,7 +123,7 @@ def _exposed(plan: Plan) -> set[Slot]:
     for node in reversed(plan.nodes):
         if not isinstance(node, Call) or node.place is Place.CLIENTS:
             exposed.update(node.reads)
-        elif not of_kind(Noised, node.marks):
+        elif not _adds_noise(node):
             exposed.update(
                 node.inputs[source]
                 for at, output in node.outputs.items()

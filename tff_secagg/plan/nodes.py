@@ -1,5 +1,9 @@
 """The nodes of a plan.
 
+A plan is a dataflow graph. Its edges are slots: each is one tensor or sequence, at the
+server or at every client. Its nodes are local work (`Call`) and aggregations
+(`Reduction`, `Fold`), listed in an order in which they can run.
+
 Structures are flattened, so zips and selections leave no node. Nor does a broadcast:
 a client node that reads a server slot implies one.
 """
@@ -13,7 +17,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tff_secagg.bridge.mark_types import ClientState, Mark, Tag, of_kind
+from tff_secagg.bridge.mark_types import (
+    ClientState,
+    Declaration,
+    Mark,
+    Tag,
+    declaration_in,
+    of_kind,
+)
 
 DType: TypeAlias = "np.dtype[np.generic]"
 
@@ -85,9 +96,10 @@ Spec: TypeAlias = TensorSpec | SequenceSpec
 class Slot:
     """One tensor or sequence: a single one at the server, or one for each client.
 
-    ``encodes`` is the dtype of the floats that these integers stand for, if any.
-    ``tag`` is what the graph that made it says of it, and ``maker`` tells the tagged
-    outputs of one call from those of another.
+    Attributes:
+        encodes: The dtype of the floats that these integers stand for, if any.
+        tag: What the graph that made it says of it.
+        maker: A number that the outputs of one call share.
     """
 
     id: int
@@ -114,6 +126,10 @@ class Call:
     outputs: Mapping[int, Slot]
     needs: Mapping[int, frozenset[int]]  # The inputs that each output depends on.
     marks: frozenset[Mark] = frozenset()
+
+    @property
+    def declared(self) -> Declaration:
+        return declaration_in(self.marks)
 
     @property
     def reads(self) -> tuple[Slot, ...]:
@@ -237,12 +253,15 @@ class Plan:
         results: The leaves of the result, by name.
         held_by_clients: The ``arguments`` that are one value for all the clients. That
             value is still theirs, and not the server's.
+        verifies: A boolean that the runtime fills in, if the computation asks whether
+            the protocol checks uploads. Clients read it without a broadcast.
     """
 
     arguments: tuple[Slot, ...]
     nodes: tuple[Node, ...]
     results: tuple[tuple[str, Slot], ...]
     held_by_clients: frozenset[Slot] = frozenset()
+    verifies: Slot | None = None
 
     @property
     def client_state(self) -> dict[Slot, ClientState]:

@@ -1,7 +1,10 @@
 """Cuts a plan into stages, each with one broadcast and one upload.
 
+An upload is costly, and with a secure protocol takes several exchanges. So every node
+runs as late as it can, which puts as many sums as possible in one upload. A second
+stage is needed only where clients read something that depends on an earlier sum.
+
 Time counts half-stages: the server works at even times and the clients at odd ones.
-Everything runs as late as it can, which puts as many sums as possible in one upload.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tff_secagg.bridge.mark_types import HideCarries, Mark, MinContributors, of_kind
+from tff_secagg.bridge.mark_types import Declaration, Tag, declaration_in
 from tff_secagg.plan.nodes import (
     Aggregation,
     Call,
@@ -32,16 +35,12 @@ class SecureTerm:
 
     intrinsic: Intrinsic
     term: Term
-    marks: frozenset[Mark]  # Of all the clients' work that led to the term.
-
-    @property
-    def min_contributors(self) -> int:
-        return max((m.count for m in of_kind(MinContributors, self.marks)), default=0)
+    declared: Declaration  # By all the clients' work that led to the term.
 
     @property
     def hide_carries(self) -> bool:
         modular = self.intrinsic is Intrinsic.SECURE_MODULAR_SUM
-        return modular and HideCarries() in self.marks
+        return modular and self.declared.hide_carries
 
 
 @dataclass(frozen=True)
@@ -87,11 +86,13 @@ def schedule(plan: Plan) -> Schedule:
     for node, time in zip(plan.nodes, times, strict=True):
         nodes_at[time].append(node)
 
-    marks = _inherited_marks(plan)
+    declared = _inherited_declarations(plan)
     needed_later = _at(Place.CLIENTS, (slot for _, slot in plan.results))
     stages = []
     for time in range(end - 1, 0, -2):
-        stages.append(_stage(nodes_at[time - 1], nodes_at[time], needed_later, marks))
+        stages.append(
+            _stage(nodes_at[time - 1], nodes_at[time], needed_later, declared)
+        )
         needed_later = stages[-1].restored
     return Schedule(tuple(reversed(stages)), _calls(nodes_at[end]))
 
@@ -100,7 +101,7 @@ def _stage(
     server_nodes: list[Node],
     nodes: list[Node],
     kept: tuple[Slot, ...],
-    marks: Mapping[Slot, frozenset[Mark]],
+    declared: Mapping[Slot, Declaration],
 ) -> Stage:
     client_reads: list[Slot] = []
     server_reads: list[Slot] = []
@@ -117,11 +118,14 @@ def _stage(
             server_reads += node.server_inputs
             if isinstance(node, Reduction) and node.intrinsic.secure:
                 secure += [
-                    SecureTerm(node.intrinsic, term, marks[term.value])
+                    SecureTerm(node.intrinsic, term, declared[term.value])
                     for term in node.terms
                 ]
             else:
                 plain.append(node)
+    # Every party knows which protocol is in use, so that is never broadcast.
+    server_reads += [slot for slot in client_reads if slot.tag is Tag.VERIFIES]
+    client_reads = [slot for slot in client_reads if slot.tag is not Tag.VERIFIES]
     made_here = {slot for node in nodes for slot in node.writes}
     held = _at(Place.CLIENTS, (*client_reads, *kept))
     return Stage(
@@ -143,20 +147,22 @@ def _uniquely_named(terms: list[SecureTerm]) -> tuple[SecureTerm, ...]:
     for secure in terms:
         name = secure.term.name
         seen[name] += 1
-        name += f" #{seen[name]}" * (seen[name] > 1)
+        if seen[name] > 1:
+            name = f"{name} #{seen[name]}"
         renamed.append(replace(secure, term=replace(secure.term, name=name)))
     return tuple(renamed)
 
 
-def _inherited_marks(plan: Plan) -> defaultdict[Slot, frozenset[Mark]]:
-    """Give each client value the marks of all the clients' work that led to it."""
-    marks = defaultdict[Slot, frozenset[Mark]](frozenset)
+def _inherited_declarations(plan: Plan) -> defaultdict[Slot, Declaration]:
+    """Give each client value the declarations of all the work that led to it."""
+    declared = defaultdict[Slot, Declaration](Declaration)
     for call in _calls(plan.nodes):
         if call.place is Place.CLIENTS:
+            own = call.declared
             for at, output in call.outputs.items():
-                inherited = (marks[call.inputs[source]] for source in call.needs[at])
-                marks[output] = call.marks.union(*inherited)
-    return marks
+                inherited = {declared[call.inputs[source]] for source in call.needs[at]}
+                declared[output] = declaration_in([own, *inherited])
+    return declared
 
 
 def _latest_times(plan: Plan) -> list[int]:
@@ -181,7 +187,8 @@ def _latest_times(plan: Plan) -> list[int]:
         time = min(due[slot] for slot in node.writes)
         if not isinstance(node, Call):
             time -= 1
-        time -= _round_up(time, _place(node)) - time
+        if not _works_at(time, _place(node)):
+            time -= 1
         times.append(time)
         for slot in node.reads:
             due[slot] = min(due[slot], time)
@@ -190,7 +197,13 @@ def _latest_times(plan: Plan) -> list[int]:
 
 def _round_up(time: int, place: Place) -> int:
     """Return the first time from ``time`` on at which ``place`` works."""
-    return time + (time + (place is Place.CLIENTS)) % 2
+    if _works_at(time, place):
+        return time
+    return time + 1
+
+
+def _works_at(time: int, place: Place) -> bool:
+    return (time % 2 == 1) == (place is Place.CLIENTS)
 
 
 def _place(node: Node) -> Place:

@@ -1,4 +1,10 @@
-"""One call of a computation, stage by stage."""
+"""One call of a computation, stage by stage.
+
+For each stage, the server runs its own graphs, opens a `Session` of the protocol, and
+has the workers run every client's turn. It then merges the workers' partial sums,
+releases the totals, and stores them as the values of their slots. Only the clients that
+contributed go on to the next stage.
+"""
 
 from __future__ import annotations
 
@@ -59,6 +65,9 @@ class Invocation:
         self._session: Session | None = None  # Of the latest stage.
         ids = (slot.id for slot in compiled.plan.arguments)
         self._values: Values = dict(zip(ids, arguments.server, strict=True))
+        if compiled.plan.verifies is not None:
+            verifies = tf.constant(settings.protocol.checks_uploads)
+            self._values[compiled.plan.verifies.id] = verifies
         self.remaining: Sequence[int] = range(len(roster.ids))
         self._reports: list[Report] = []
         self._nested_reports: list[Report] = []
@@ -115,15 +124,9 @@ class Invocation:
         totals = session.release()
         report = session.report()
 
-        for secure, total, shift in zip(
-            stage.secure, totals, inputs.shifts, strict=True
-        ):
+        for secure, total in zip(stage.secure, totals, strict=True):
             self._values[secure.term.result.id] = secure_terms.result(
-                secure,
-                total,
-                shift,
-                len(report.contributors),
-                self._settings.min_clients,
+                secure, total, len(report.contributors), self._settings.min_clients
             )
         for at, aggregator in enumerate(compiled.aggregators):
             state = None
@@ -162,18 +165,13 @@ class Invocation:
         if self.remaining and any(spec.known_shape is None for spec in specs):
             shapes = self._workers.probe(compiled, inputs, self.remaining[0])
             inputs = replace(inputs, shapes_from=self.remaining[0])
-        verifying, attack = (
-            self._settings.protocol.checks_uploads,
-            self._settings.attack,
-        )
-        segments, shifts = secure_terms.segments(stage, self._values, shapes, verifying)
+        segments = secure_terms.segments(stage, self._values, shapes)
+        attack = self._settings.attack
         watched = self._settings.in_order or attack is not None
         vectorised = (
             len(self.remaining) >= vectorised_clients.FEWEST_CLIENTS and not watched
         )
-        inputs = replace(
-            inputs, segments=segments, shifts=shifts, vectorised=vectorised
-        )
+        inputs = replace(inputs, segments=segments, vectorised=vectorised)
         if attack is None:
             return inputs
         raw = raw_targets(self._compiled.plan, self._compiled.stages, attack)
@@ -214,7 +212,7 @@ class Invocation:
         invited, minimum = len(self.remaining), self._settings.min_clients
         if stage.secure:
             minimum = max(
-                minimum, *(secure.min_contributors for secure in stage.secure)
+                minimum, *(secure.declared.min_contributors for secure in stage.secure)
             )
         else:  # There is no secret for a small cohort to give away.
             minimum = min(minimum, invited)
@@ -222,7 +220,9 @@ class Invocation:
         everyone = self._needs_everyone or (
             number > 0 and bool(stage.secure or stage.plain)
         )
-        return max(minimum, invited * everyone)
+        if everyone:
+            return max(minimum, invited)
+        return minimum
 
     def _aborted_later(self, number: int, cause: RoundAborted) -> RoundAborted:
         error = RoundAborted(

@@ -1,4 +1,9 @@
-"""Between TFF's secure-sum intrinsics and the segments that protocols add up."""
+"""Between TFF's secure-sum intrinsics and the segments that protocols add up.
+
+Each tensor of a stage's secure sums becomes a `Segment`, with its range and its role in
+a norm bound. Under a protocol that verifies, `check_provable` first refuses a
+computation whose proofs would hold and yet bind nobody.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_secagg.bridge.mark_types import NormBounded, RangeBinds, Tag
+from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.errors import InputError
 from tff_secagg.executor.program import Values
 from tff_secagg.executor.tensors import Array, as_array, as_tensor
@@ -15,7 +20,6 @@ from tff_secagg.plan.nodes import Intrinsic
 from tff_secagg.plan.stages import SecureTerm, Stage
 from tff_secagg.protocols.segment import Role, Segment
 
-_PROVEN_BITS = 26  # Of y + B. The proofs are not sound for a wider bound.
 _ROLES: dict[Tag | None, Role] = {Tag.BOUNDED: Role.UPDATE, Tag.BOUNDED_BY: Role.WEIGHT}
 _BOUND_NAMES = {
     Intrinsic.SECURE_SUM: "max_input",
@@ -49,37 +53,37 @@ def _bound_of(secure: SecureTerm, server: Values) -> int:
 
 
 def segments(
-    stage: Stage, server: Values, shapes: Sequence[tuple[int, ...]], verifying: bool
-) -> tuple[list[Segment], list[int]]:
-    """Return a stage's segments, and the low bits that each must lose to be proven."""
+    stage: Stage, server: Values, shapes: Sequence[tuple[int, ...]]
+) -> list[Segment]:
+    """Return a segment for each tensor of a stage's secure sums."""
+    # A weight has a role only beside the update that its own graph made.
     bounded = {slot.maker for slot in stage.summed if slot.tag is Tag.BOUNDED}
-    found, shifts = [], []
+    found = []
     for secure, shape in zip(stage.secure, shapes, strict=True):
-        value, bound = secure.term.value, _bound_of(secure, server)
-        modular = secure.intrinsic is Intrinsic.SECURE_MODULAR_SUM
-        role = _ROLES.get(value.tag) if value.maker in bounded else None
-        coarser = verifying and role is Role.UPDATE
-        shifts.append(max(bound.bit_length() - _PROVEN_BITS, 0) if coarser else 0)
-        clear = value.tensor.dtype if value.encodes is None else value.encodes
+        value = secure.term.value
+        max_input, modulus = None, None
+        if secure.intrinsic is Intrinsic.SECURE_MODULAR_SUM:
+            modulus = _bound_of(secure, server)
+        else:
+            max_input = _bound_of(secure, server)
+        in_the_clear = value.tensor.dtype if value.encodes is None else value.encodes
         found.append(
             Segment(
                 secure.term.name,
                 shape,
-                max_input=None if modular else bound >> shifts[-1],
-                modulus=bound if modular else None,
+                max_input=max_input,
+                modulus=modulus,
                 hide_carries=secure.hide_carries,
-                clear_bytes=clear.itemsize,
-                role=role,
+                clear_bytes=in_the_clear.itemsize,
+                role=_ROLES.get(value.tag) if value.maker in bounded else None,
             )
         )
-    return found, shifts
+    return found
 
 
 def check_provable(stages: Sequence[Stage]) -> None:
     """Refuse norm bounds that a protocol would mix up, prove in pieces or miss."""
-    if any(
-        NormBounded() in secure.marks for stage in stages for secure in stage.secure
-    ):
+    if any(secure.declared.norm_bounded for stage in stages for secure in stage.secure):
         raise InputError(
             "This computation's norm bound cannot be proven, since its graphs were "
             "merged. Run it as it was defined, not compiled to another form."
@@ -108,17 +112,18 @@ def _check_updates_are_bound(stage: Stage) -> None:
     """Refuse floats whose proof would hold, and yet let a cheater send any update."""
     # Around a norm-bounded sum, a further clipping needs no proof of its own.
     proven = [s for s in stage.secure if s.term.value.tag is Tag.BOUNDED]
-    enclosing = any(RangeBinds(False) in secure.marks for secure in proven)
+    enclosing = any(secure.declared.needs_norm for secure in proven)
     unbound = []
     for secure in stage.secure:
         value = secure.term.value
         if value.tag is not None:
             continue
-        if RangeBinds(False) in secure.marks and not enclosing:
+        if secure.declared.needs_norm and not enclosing:
             unbound.append(secure.term)
-        # Aggregators from elsewhere say nothing, but their integers go back to floats.
+        # Another library's aggregator declares nothing. Its update is a tensor of
+        # integers that were made from floats.
         is_vector = value.tensor.known_shape != ()
-        if is_vector and value.encodes and RangeBinds(True) not in secure.marks:
+        if is_vector and value.encodes and not secure.declared.range_binds:
             unbound.append(secure.term)
     if unbound:
         raise InputError(
@@ -129,26 +134,19 @@ def _check_updates_are_bound(stage: Stage) -> None:
         )
 
 
-def coarsened(values: Array, segment: Segment, shift: int) -> Array:
-    """Drop the low bits of y in y + B. Rounding towards zero keeps the norm bound."""
-    bound = segment.largest // 2
-    centred = values.astype(np.int64) - (bound << shift)
-    coarse: Array = np.sign(centred) * (np.abs(centred) >> shift) + bound
-    return coarse
-
-
 def result(
-    secure: SecureTerm, total: Array, shift: int, contributors: int, min_clients: int
+    secure: SecureTerm, total: Array, contributors: int, min_clients: int
 ) -> tf.Tensor:
+    """Return the tensor that the server gets for a released total."""
     spec = secure.term.result.tensor
     if secure.term.value.tag is Tag.MINIMUM:
         return as_tensor(min(min_clients, contributors), spec)
     if secure.term.value.tag is Tag.ONE:
         # Offsets are removed by this count, so a cheater must have no say in it.
         return as_tensor(contributors, spec)
-    if total.size and int(total.max()) << shift > np.iinfo(spec.dtype.name).max:
+    if total.size and int(total.max()) > np.iinfo(spec.dtype.name).max:
         raise InputError(
             f"The secure sum of `{secure.term.name}` does not fit its dtype, "
             f"{spec.dtype}. Use a wider dtype or smaller values."
         )
-    return as_tensor(total.astype(np.int64) << shift if shift else total, spec)
+    return as_tensor(total, spec)

@@ -1,4 +1,11 @@
-"""One client's turn in a stage: it downloads, it works, and it uploads."""
+"""One client's turn in a stage: it downloads, it works, and it uploads.
+
+The server prepares `StageInputs` once for a stage, and may send them to other
+processes. In each process, `SharedStageData` adds what is worth computing only once,
+such as the encoded broadcast. A `Turn` then holds one client's values. It is also the
+`Runner` that the client's program calls to load its data, to select slices, or to
+attack.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +35,6 @@ from tff_secagg.protocols.binding import Broadcast
 from tff_secagg.protocols.wire import BROADCAST
 from tff_secagg.runtime import slices
 from tff_secagg.runtime.attackers import tamper, tamper_integers
-from tff_secagg.runtime.secure_terms import coarsened
 
 Shape: TypeAlias = tuple[int, ...]
 # Given a client and an argument, installs the simulation for a lazy sequence's own
@@ -50,10 +56,9 @@ class StageInputs:
         draw_keys: For each position, the number that seeds that client's draws.
         checksum: The broadcast's, if it holds a dataset. Each encoding of one differs.
         segments: What the protocol sums, one for each secure term.
-        shifts: How many low bits each of those loses so that it can be proven.
         shapes_from: The client that settled their shapes, if their types left any open.
         attackers: The positions of the clients that follow ``attack``.
-        raw_targets: The secure inputs that those change as plain integers.
+        raw_targets: The secure inputs that those change as raw integers.
         vectorised: Whether clients may take their turns many at once.
     """
 
@@ -65,7 +70,6 @@ class StageInputs:
     draw_keys: Sequence[int]
     checksum: bytes | None = None
     segments: Sequence[Segment] = ()
-    shifts: Sequence[int] = ()
     shapes_from: int | None = None
     attack: Attack | None = None
     attackers: Collection[int] = ()
@@ -88,8 +92,9 @@ class SharedStageData:
 
     def reading(self, client: int, argument: int) -> AbstractContextManager[None]:
         """Return the context in which to read and copy a client's argument."""
-        lazy = self.inputs.arguments[argument].is_lazy
-        return self._running_users_code(client, argument) if lazy else nullcontext()
+        if self.inputs.arguments[argument].is_lazy:
+            return self._running_users_code(client, argument)
+        return nullcontext()
 
     @contextmanager
     def _running_users_code(self, client: int, argument: int) -> Iterator[None]:
@@ -154,13 +159,12 @@ class Turn(Runner):
         summed = [tensors.as_array(tensor) for tensor in self.read(stage.summed)]
         if inputs.shapes_from is not None:
             self._check_shapes([array.shape for array in summed])
-        for at, shift in enumerate(inputs.shifts):
-            if shift:
-                summed[at] = coarsened(summed[at], inputs.segments[at], shift)
         cheat = None
         if inputs.attack is not None and self.client in inputs.attackers:
             summed, cheat = self._attacked(inputs.attack, summed), inputs.attack._cheat
-        return plain if self.batch.upload(self.client, summed, cheat) else None
+        if not self.batch.upload(self.client, summed, cheat):
+            return None
+        return plain
 
     def _attacked(self, attack: Attack, summed: list[Array]) -> list[Array]:
         inputs, slots = self.stage_data.inputs, self.stage_data.stage.summed
@@ -228,7 +232,9 @@ class Turn(Runner):
         payload = tensors.encode(values)
         deliver = self.batch.send_plain if up else self.batch.download
         arrived = deliver(self.client, phase, payload)
-        return values if arrived is payload else self._decoded(phase, arrived, slots)
+        if arrived is payload:  # No hook changed it, so there is no need to decode.
+            return values
+        return self._decoded(phase, arrived, slots)
 
     def _decoded(
         self, phase: str, arrived: bytes | None, slots: Sequence[Slot]

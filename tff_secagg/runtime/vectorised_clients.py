@@ -1,6 +1,8 @@
 """Many small clients take their turns at once: each step for all, then the next.
 
-Each still has its own secrets, messages and byte counts.
+For a small value, starting a client's graphs costs far more than running them. So a
+group's values are stacked, with a row for each client, and one vectorised graph serves
+them all. Each client still has its own secrets, messages and byte counts.
 """
 
 from __future__ import annotations
@@ -14,7 +16,6 @@ from tff_secagg.executor.tensors import Array, as_array, as_tensor
 from tff_secagg.executor.tuned.stacked import StackedGraphs
 from tff_secagg.network import Batch
 from tff_secagg.plan.operations import ClientArgument
-from tff_secagg.runtime.secure_terms import coarsened
 from tff_secagg.runtime.turn import SharedStageData
 
 # A smaller cohort would take many rounds to repay the seconds that stacking takes.
@@ -51,13 +52,7 @@ def take_turns(
         return False
     if stage.broadcast:
         batch.broadcast_many(present, stage_data.encoded)
-    summed = [
-        coarsened(as_array(stack), segment, shift) if shift else as_array(stack)
-        for stack, segment, shift in zip(
-            stacks, inputs.segments, inputs.shifts, strict=True
-        )
-    ]
-    batch.upload_many(present, summed)
+    batch.upload_many(present, [as_array(stack) for stack in stacks])
     return True
 
 

@@ -31,7 +31,7 @@ def test_repr_is_the_call(call):
     assert repr(made) == repr(copy.deepcopy(made)) == call
 
 
-def test_the_spelling_of_a_call_does_not_matter():
+def test_equal_calls_have_equal_reprs():
     first = sa.fixed_point_sum(bits=np.int64(8), bound={"b": 1, "a": tf.constant(2)})
     second = sa.fixed_point_sum({"a": 2, "b": 1}, bits=8, rounding="nearest")
     assert repr(first) == repr(second) == "fixed_point_sum({'a': 2, 'b': 1}, bits=8)"

@@ -36,7 +36,7 @@ def test_codes_stay_in_range_and_within_the_stated_error(bits, ends, rounding):
         assert np.all(np.abs(decoded) <= np.abs(values) * (1 + 1e-15))
 
 
-def test_the_halves_of_a_wide_code_are_blurred_but_not_their_total():
+def test_the_digits_of_a_wide_code_are_masked_but_not_their_total():
     code = encoding.FloatCode(-1, 1, 75)
     values = tf.fill([1000], tf.constant(0.1, tf.float64))
     high, low = code.encode(

@@ -1,1 +1,1 @@
-"""How aggregators nest, and the tensor helpers that they share."""
+"""The pipeline that every aggregator is built from. Start with `chain.py`."""

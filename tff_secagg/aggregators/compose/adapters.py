@@ -1,20 +1,32 @@
-"""Between parts and TFF's factories, in both directions."""
+"""Between chains and TFF's factories, in both directions.
+
+`as_factory` gives a chain the interface of ``tff.aggregators``. `as_chain` goes the
+other way. It unwraps a factory of ours, so that nested factories become one chain, and
+turns any other factory into the sum at a chain's end.
+"""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import TypeAlias, get_args
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_secagg.aggregators.compose import parts, tensors
+from tff_secagg.aggregators.compose import chain, tensors
 from tff_secagg.aggregators.compose.calls import Described
-from tff_secagg.aggregators.compose.parts import Known, Part, Pending, Step
+from tff_secagg.aggregators.compose.chain import (
+    Built,
+    Chain,
+    Known,
+    Pending,
+    Sum,
+)
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Type, Value
-from tff_secagg.bridge.mark_types import RangeBinds, Tag
+from tff_secagg.bridge.mark_types import Declaration, Tag
 from tff_secagg.bridge.marks import adds_noise, marked_tensors, note_aggregator
 from tff_secagg.errors import InputError
 
@@ -25,7 +37,7 @@ AnyFactory: TypeAlias = tff.aggregators.AggregationFactory
 class UnweightedFactory(Described, tff.aggregators.UnweightedAggregationFactory):  # type: ignore[misc]
     """A ``tff.aggregators`` factory whose process is ``next(state, value)``."""
 
-    _part: Part
+    _chain: Chain
 
     def create(self, value_type: Type) -> tff.templates.AggregationProcess:
         """Return the process for this type of value."""
@@ -36,7 +48,7 @@ class UnweightedFactory(Described, tff.aggregators.UnweightedAggregationFactory)
 class WeightedFactory(Described, tff.aggregators.WeightedAggregationFactory):  # type: ignore[misc]
     """A ``tff.aggregators`` factory whose process is ``next(state, value, weight)``."""
 
-    _part: Part
+    _chain: Chain
 
     def create(
         self, value_type: Type, weight_type: Type
@@ -98,48 +110,49 @@ class BoundedFactory(tff.aggregators.UnweightedAggregationFactory):  # type: ign
         )
 
 
-def as_factory(part: Part, *, weighted: bool) -> Factory:
-    """Return a part as a factory that TFF can use."""
-    return WeightedFactory(part) if weighted else UnweightedFactory(part)
+def as_factory(steps: Chain, *, weighted: bool) -> Factory:
+    """Return a chain as a factory that TFF can use."""
+    if weighted:
+        return WeightedFactory(steps)
+    return UnweightedFactory(steps)
 
 
 def is_weighted(factory: AnyFactory) -> bool:
     return isinstance(factory, tff.aggregators.WeightedAggregationFactory)
 
 
-def as_part(name: str, factory: AnyFactory) -> Part:
-    """Return the part behind a factory of ours, or an adapter for any other."""
+def as_chain(name: str, factory: AnyFactory) -> Chain:
+    """Return the chain behind a factory of ours, or one that ends in any other."""
     # A subclass, such as a private mean, may add behaviour, so it is not unwrapped.
     if isinstance(factory, Factory) and type(factory) in get_args(Factory):
-        return factory._part
+        return factory._chain
     if isinstance(factory, get_args(AnyFactory)):
-        return Adapted(factory)
+        return Chain((), FactorySum(factory))
     raise InputError(f"{name} must be a tff.aggregators factory, but is {factory!r}.")
 
 
-def _wraps_a_factory(part: object) -> bool:
-    if isinstance(part, Adapted):
-        return True
-    fields = dataclasses.fields(part) if dataclasses.is_dataclass(part) else ()
-    return any(_wraps_a_factory(getattr(part, field.name, None)) for field in fields)
+def _holds_a_factory(steps: Chain) -> bool:
+    """Tell whether a chain's sum, or the weight sum of its mean, is a `FactorySum`."""
+    held = [setting for step in steps.steps for setting in vars(step).values()]
+    return any(isinstance(one, FactorySum) for one in (steps.sum, *held))
 
 
 def _process(factory: Factory, known: Known) -> tff.templates.AggregationProcess:
     process = _traced(factory, known)
     # Exact counts around a private aggregator would be outside its budget. Other
     # factories may stand in between, so only the traced computation can tell.
-    if _wraps_a_factory(factory._part) and adds_noise(process.next):
+    if _holds_a_factory(factory._chain) and adds_noise(process.next):
         return _traced(factory, dataclasses.replace(known, counts=False))
     return process
 
 
 def _traced(factory: Factory, known: Known) -> tff.templates.AggregationProcess:
-    step = factory._part.build(dataclasses.replace(known, tag=Tag.UPDATE))
+    built = factory._chain.build(dataclasses.replace(known, tag=Tag.UPDATE))
 
     # Both computations say what made them, since a process may use just one.
     def first_state() -> Value:
         note_aggregator(repr(factory))
-        return step.initialize()
+        return built.initialize()
 
     initialize = tff.federated_computation(first_state)
     types = [
@@ -149,8 +162,8 @@ def _traced(factory: Factory, known: Known) -> tff.templates.AggregationProcess:
 
     def weighted(state: Value, value: Value, weight: Value) -> Output:
         note_aggregator(repr(factory))
-        output = step.next(state, Pending.of(value, weight))
-        measurements = parts.zip_at_server(output.measurements)
+        output = built.next(state, Pending.of(value, weight))
+        measurements = chain.zip_at_server(output.measurements)
         return Output(output.state, output.result, measurements)
 
     def unweighted(state: Value, value: Value) -> Output:
@@ -165,60 +178,73 @@ def _traced(factory: Factory, known: Known) -> tff.templates.AggregationProcess:
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapted:
-    """Any TFF factory as a part: the pending terms are applied before it runs."""
+class FactorySum(Sum):
+    """Any TFF factory as a chain's sum. It gets values that are scaled and weighted."""
 
     factory: AnyFactory
 
-    def build(self, known: Known) -> Step:
-        weighs = known.max_weight is not None
+    def build(self, known: Known) -> Built:
         dtypes = tensors.dtypes(known.value_type)
-        if weighs:  # A weighted value may not fit a float16 or an integer.
-            dtypes = [
-                tf.float32 if dtype.is_floating and dtype.size <= 4 else tf.float64
-                for dtype in dtypes
-            ]
+        if known.max_weight is not None:
+            dtypes = list(map(_dtype_when_weighted, dtypes))
         value_type = _retyped(known.value_type, iter(dtypes))
-        weight_types = [] if known.weight_type is None else [known.weight_type]
-        bounded = isinstance(self.factory, BoundedFactory) and known.limited_by
-        process = self.factory
-        if not bounded:
-            process = self.factory.create(value_type, *weight_types)
+        takes_bound = isinstance(self.factory, BoundedFactory) and known.limited_by
+        if takes_bound:
+            process = self.factory
+            initialize = functools.partial(process.initialize, value_type)
+        else:
+            types = [value_type]
+            if known.weight_type is not None:
+                types.append(known.weight_type)
+            process = self.factory.create(*types)
+            initialize = process.initialize
 
-        def settle(value: Struct, terms: Struct) -> object:
-            factor = terms.scale * (terms.weight if weighs else 1)
-            settled = []
-            for tensor, dtype in zip(tensors.leaves(value), dtypes, strict=True):
-                if tensor.dtype.is_floating:
-                    scaled = tensors.times(tensor, factor)
-                    settled.append(tensors.cast_towards_zero(scaled, dtype))
-                    continue
-                kept = tf.where(terms.scale > 0, tensor, tf.zeros_like(tensor))
-                settled.append(tensors.times(kept, terms.weight) if weighs else kept)
+        def scaled_value(value: Struct, terms: Struct) -> object:
+            leaves = [
+                _scaled(tensor, terms, dtype, weighs=known.max_weight is not None)
+                for tensor, dtype in zip(tensors.leaves(value), dtypes, strict=True)
+            ]
             if known.limited_by == "clipping":
-                settled = marked_tensors(settled, RangeBinds(False))
-            return tensors.pack(known.value_type, settled)
+                leaves = marked_tensors(leaves, Declaration(needs_norm=True))
+            return tensors.pack(known.value_type, leaves)
 
-        def settle_weight(terms: Struct) -> Tensor:
+        def kept_weight(terms: Struct) -> Tensor:
             weight = tf.where(terms.kept, terms.weight, tensors.double(0))
             return tf.cast(weight, tensors.dtypes(known.weight_type)[0])
 
         def bound(limit: Tensor) -> Tensor:
-            return tensors.double(limit) * known.reach
-
-        def initialize() -> Value:
-            return process.initialize(value_type) if bounded else process.initialize()
+            return tensors.double(limit) * known.limit_factor
 
         def next_fn(state: Value, pending: Pending) -> Output:
-            inputs = [tensors.apply(settle, pending.value, pending.terms)]
-            if weight_types:
-                inputs.append(tensors.apply(settle_weight, pending.terms))
-            if bounded:
+            inputs = [tensors.apply(scaled_value, pending.value, pending.terms)]
+            if known.weight_type is not None:
+                inputs.append(tensors.apply(kept_weight, pending.terms))
+            if takes_bound:
                 inputs.append(tensors.apply(bound, pending.limit))
             output = process.next(state, *inputs)
             return Output(output.state, output.result, {"inner": output.measurements})
 
-        return Step(initialize, next_fn)
+        return Built(initialize, next_fn)
+
+
+def _dtype_when_weighted(dtype: tf.DType) -> tf.DType:
+    """A weighted value may not fit a float16 or an integer."""
+    if dtype.is_floating and dtype.size <= 4:
+        return tf.float32
+    return tf.float64
+
+
+def _scaled(tensor: Tensor, terms: Struct, dtype: tf.DType, *, weighs: bool) -> Tensor:
+    """Apply a client's pending terms to one tensor."""
+    if tensor.dtype.is_floating:
+        factor = terms.scale
+        if weighs:
+            factor *= terms.weight
+        return tensors.cast_towards_zero(tensors.times(tensor, factor), dtype)
+    kept = tf.where(terms.scale > 0, tensor, tf.zeros_like(tensor))
+    if weighs:
+        return tensors.times(kept, terms.weight)
+    return kept
 
 
 def _retyped(type_: Type, dtypes: Iterator[tf.DType]) -> Type:

@@ -41,7 +41,7 @@ def described(make: Callable[_Arguments, _Made]) -> Callable[_Arguments, _Made]:
     def recording(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Made:
         made = make(*args, **kwargs)
         given = inspect.signature(make).bind(*args, **kwargs).arguments
-        object.__setattr__(made, "_call", _spell_call(make, given))
+        object.__setattr__(made, "_call", _call_text(make, given))
         changed = _changed(make, given)
         object.__setattr__(made, "_arguments", (make.__name__, changed))
         return made
@@ -50,13 +50,17 @@ def described(make: Callable[_Arguments, _Made]) -> Callable[_Arguments, _Made]:
 
 
 def comparable(description: str) -> str:
-    """Return a description in which 1.0 is 1, since they are the same setting."""
+    """Return a description in which 1.0 is 1, since they are the same setting.
 
-    def respell(match: re.Match[str]) -> str:
-        whole = match["float"] and float(match[0]).is_integer()
-        return str(int(float(match[0]))) if whole else match[0]
+    It works on text, because run folders and sweeps store descriptions as text.
+    """
 
-    return _QUOTED_OR_FLOAT.sub(respell, description)
+    def as_integer(match: re.Match[str]) -> str:
+        if match["float"] and float(match[0]).is_integer():
+            return str(int(float(match[0])))
+        return match[0]
+
+    return _QUOTED_OR_FLOAT.sub(as_integer, description)
 
 
 def _changed(
@@ -68,37 +72,41 @@ def _changed(
         name: value
         for name, value in given.items()
         if name in parameters
-        and comparable(_spell(value)) != comparable(_spell(parameters[name].default))
+        and comparable(_value_text(value))
+        != comparable(_value_text(parameters[name].default))
     }
 
 
-def _spell_call(function: Callable[..., object], given: Mapping[str, object]) -> str:
+def _call_text(function: Callable[..., object], given: Mapping[str, object]) -> str:
     """Write a call with its arguments in their declared order, less the defaults."""
-    spelled: list[str] = []
+    arguments: list[str] = []
     changed = _changed(function, given)
     parameters = inspect.signature(function).parameters.values()
     for position, parameter in enumerate(parameters):
         if parameter.name in changed:
-            text = _spell(changed[parameter.name])
-            bare = parameter.kind != parameter.KEYWORD_ONLY and position == len(spelled)
-            spelled.append(text if bare else f"{parameter.name}={text}")
-    return f"{function.__name__}({', '.join(spelled)})"
+            text = _value_text(changed[parameter.name])
+            if parameter.kind == parameter.KEYWORD_ONLY or position > len(arguments):
+                text = f"{parameter.name}={text}"
+            arguments.append(text)
+    return f"{function.__name__}({', '.join(arguments)})"
 
 
-def _spell(value: object) -> str:
+def _value_text(value: object) -> str:
     """Write a value. An object whose settings are hidden is known by its class."""
     if isinstance(value, np.ndarray | np.generic | tf.Tensor | tf.Variable):
         value = np.asarray(value).tolist()
     if value is None or isinstance(value, Described | str | int | float):
         return repr(value)
     if isinstance(value, Mapping):
-        pairs = sorted(f"{_spell(key)}: {_spell(value[key])}" for key in value)
+        pairs = sorted(
+            f"{_value_text(key)}: {_value_text(value[key])}" for key in value
+        )
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(_value_text, value))}]"
     if inspect.isroutine(value) or inspect.isclass(value):
         return value.__name__
     if dataclasses.is_dataclass(value):
         shown = [field.name for field in dataclasses.fields(value) if field.init]
-        return _spell_call(type(value), {name: getattr(value, name) for name in shown})
+        return _call_text(type(value), {name: getattr(value, name) for name in shown})
     return f"{type(value).__name__}(...)"

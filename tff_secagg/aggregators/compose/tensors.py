@@ -21,6 +21,8 @@ Struct: TypeAlias = tff.structure.Struct  # How `apply` passes a structure of te
 Output: TypeAlias = tff.templates.MeasuredProcessOutput
 
 _Checked = TypeVar("_Checked")
+# Clipping scales slightly more, so that rounding never leaves a norm above its limit.
+SHRINK = 1 - 2**-44
 _SMALL = 1 << 16
 _SAME_SIZE_INTEGER = {2: tf.int16, 4: tf.int32, 8: tf.int64}
 
@@ -55,6 +57,10 @@ def leaves(structure: Struct | Tensor | Type) -> list[Tensor | Type]:
 
 def dtypes(value_type: Type) -> list[tf.DType]:
     return [tf.as_dtype(leaf.dtype) for leaf in leaves(value_type)]
+
+
+def shapes(value_type: Type) -> list[tf.TensorShape]:
+    return [tf.TensorShape(leaf.shape) for leaf in leaves(value_type)]
 
 
 def pack(value_type: Type, tensors: Sequence[Tensor]) -> object:
@@ -113,7 +119,9 @@ def floats(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def any_of(flags: Sequence[Tensor]) -> Tensor:
-    return tf.reduce_any(tf.stack(flags)) if flags else tf.constant(False)
+    if not flags:
+        return tf.constant(False)
+    return tf.reduce_any(tf.stack(flags))
 
 
 def all_finite(tensors: Sequence[Tensor]) -> Tensor:
@@ -144,8 +152,17 @@ def norm(tensors: Sequence[Tensor], order: float) -> Tensor:
     return _peak(tensors)  # TensorFlow's maximum passes NaN on.
 
 
+def clipping_scale(norm: Tensor, limit: Tensor) -> Tensor:
+    """Return the factor, at most 1, that takes a value of this norm within a limit."""
+    limit = double(limit)
+    return tf.where(norm > limit, limit / norm * SHRINK, double(1))
+
+
 def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Group each dtype's small tensors. Copying one costs less than its own ops."""
+    """Return groups of positions: each large tensor alone, and the small by dtype.
+
+    Copying a small tensor into a shared vector costs less than running ops for it.
+    """
     large, small = [], defaultdict[tf.DType, list[int]](list)
     for at, tensor in enumerate(tensors):
         size = tensor.shape.num_elements()
@@ -178,7 +195,7 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def parted(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """Undo `joined`."""
+    """Split what `joined` made into tensors with the shapes of ``like``."""
     if len(like) == 1:
         return [vector]
     if not all(tensor.shape.is_fully_defined() for tensor in like):
@@ -188,10 +205,10 @@ def parted(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
             for row, tensor in zip(rows, like, strict=True)
         ]
     rows = tf.split(vector, [tensor.shape.num_elements() for tensor in like])
-    return [
-        row if tensor.shape.rank == 1 else tf.reshape(row, tensor.shape)
-        for row, tensor in zip(rows, like, strict=True)
-    ]
+    for at, tensor in enumerate(like):
+        if tensor.shape.rank != 1:
+            rows[at] = tf.reshape(rows[at], tensor.shape)
+    return list(rows)
 
 
 def _peak(tensors: Sequence[Tensor]) -> Tensor:
@@ -240,11 +257,11 @@ def refused_if(
     condition: Tensor, error: InputError | RoundAborted, value: _Checked
 ) -> _Checked:
     """Return the tensors in ``value``; if the condition holds, raise ``error``."""
-    return checked(value, ~condition, refusals.spell(error))
+    return checked(value, ~condition, refusals.to_message(error))
 
 
 def refused_if_any(count: Value, error: InputError, value: Value) -> Value:
-    """The same for a value at the server, and a count of clients."""
+    """Return a value at the server; if the count of clients is not 0, raise."""
 
     def refuse(count: Tensor, member: Struct) -> object:
         checked = refused_if(count > 0, error, leaves(member))

@@ -16,7 +16,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.aggregators.compose import tensors
-from tff_secagg.aggregators.compose.parts import Known
+from tff_secagg.aggregators.compose.chain import (
+    Known,
+)
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value
 from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.bridge.marks import tagged
@@ -40,7 +42,10 @@ def minimum_flag() -> Tensor:
 
 
 def is_alone(counted: Tensor, minimum: Tensor) -> Tensor:
-    """``minimum`` is ``min_clients`` or, on another runtime, the number of uploads."""
+    """Tell whether one client is alone in a result, where that is not allowed.
+
+    ``minimum`` is ``min_clients`` or, on another runtime, the number of uploads.
+    """
     return tf.equal(counted, 1) & (minimum > 1)
 
 
@@ -63,7 +68,7 @@ def guarded(output: Output, sent: Value, known: Known) -> Output:
     totals = tff.federated_secure_sum(sent, 1)
     result_type = output.result.type_signature.member
     measurements = dict(output.measurements)
-    # The total weight would be that client's own.
+    # The total weight is withheld too, since it would be the lone client's own.
     weight = measurements.get("total_weight", tensors.at_server(np.int32(0)))
 
     def release(result: Struct, weight: Tensor, totals: Struct) -> object:
@@ -75,7 +80,8 @@ def guarded(output: Output, sent: Value, known: Known) -> Output:
             values = tensors.refused_if(alone, _ALONE, values)
         if known.exact:
             values = tensors.refused_if((counted < 1) & (minimum > 0), _NOBODY, values)
-        return tensors.pack(result_type, values[1:]), values[0], tensors.as_count(alone)
+        weight, *leaves = values
+        return tensors.pack(result_type, leaves), weight, tensors.as_count(alone)
 
     result, weight, withheld = tensors.apply(release, output.result, weight, totals)
     if "total_weight" in measurements:

@@ -1,4 +1,10 @@
-"""Tracking a quantile of the clients' norms from one secure bit a round."""
+"""Tracking a quantile of the clients' norms from one secure vote a round.
+
+The server cannot sort norms that it never sees. So it broadcasts an estimate, each
+client votes on whether its norm is below that, and the estimate moves until the share
+of such votes is the target. `Quantile` is what users give. `Tracker` does the work,
+once the defaults for its use are filled in.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +26,7 @@ from tff_secagg.support import checks
 from tff_secagg.support.checks import store
 
 # The estimate stays within this factor of its start, so it recovers in time.
-_REACH = 1e12
+_MAX_DRIFT = 1e12
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -180,10 +186,12 @@ class Tracker:
     def update(self, state: Value, norms: Value) -> Value:
         estimate = tff.federated_broadcast(state)
         if self.noisy_sum is not None:
-            lead = self.noisy_sum(tensors.apply(_vote, norms, estimate))
-            return tensors.apply(self._moved, state, lead)
+            margin = self.noisy_sum(tensors.apply(_vote, norms, estimate))
+            return tensors.apply(self._moved, state, margin)
         ballots = tensors.apply(self._ballot, norms, estimate)
-        maxima = (1, 1) if self.expected_clients is None else (2, 1)
+        maxima = (1, 1)
+        if self.expected_clients is not None:
+            maxima = (2, 1)
         totals = tff.federated_secure_sum(ballots, maxima)
         return tensors.apply(self._counted, state, totals)
 
@@ -200,14 +208,14 @@ class Tracker:
 
     def _counted(self, estimate: Tensor, totals: Tensor) -> Tensor:
         first, second = map(tensors.double, totals)
-        lead, voters = first - second, first + second
+        margin, voters = first - second, first + second
         if self.noise:
-            lead = noise.add_gaussian(lead, 2 * self.noise)
-        return tf.where(voters > 0, self._moved(estimate, lead, voters), estimate)
+            margin = noise.add_gaussian(margin, 2 * self.noise)
+        return tf.where(voters > 0, self._moved(estimate, margin, voters), estimate)
 
-    def _moved(self, estimate: Tensor, lead: Tensor, voters: Tensor = None) -> Tensor:
-        """Move the estimate, given by how many the votes for "below" lead."""
-        below = 0.5 + lead / (2 * tensors.double(self.expected_clients or voters))
+    def _moved(self, estimate: Tensor, margin: Tensor, voters: Tensor = None) -> Tensor:
+        """Move the estimate, given the votes for "below" less those for "above"."""
+        below = 0.5 + margin / (2 * tensors.double(self.expected_clients or voters))
         least, most = -self.target, 1 - self.target
         if self.noise:
             # Noise cut off unevenly about the target would push the estimate one way.
@@ -215,8 +223,8 @@ class Tracker:
             least = -most
         excess = tf.clip_by_value(below - self.target, least, most)
         moved = tensors.double(estimate) * tf.exp(-self.rate * excess)
-        lowest = max(self.initial / _REACH, float(_FLOAT32.tiny))
-        highest = min(self.initial * _REACH, self.ceiling, float(_FLOAT32.max))
+        lowest = max(self.initial / _MAX_DRIFT, float(_FLOAT32.tiny))
+        highest = min(self.initial * _MAX_DRIFT, self.ceiling, float(_FLOAT32.max))
         return tf.clip_by_value(tf.cast(moved, tf.float32), lowest, highest)
 
 

@@ -1,4 +1,9 @@
-"""What the private means share: one noise multiplier, split over all they release."""
+"""What the private means share: one noise multiplier, split over all they release.
+
+A threshold that follows a quantile releases a noisy count of votes in each round. With
+multiplier z for the round, and zᵢ for each release, 1/z² is the sum of the 1/zᵢ². So
+the votes take a share of the budget, and the values get the noise that leaves z true.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +13,17 @@ from collections.abc import Callable
 from tff_secagg.accounting.costs import Costs, PrivacyCost
 from tff_secagg.aggregators.compose import tensors
 from tff_secagg.aggregators.compose.adapters import UnweightedFactory
-from tff_secagg.aggregators.compose.parts import Known, Part, Step
+from tff_secagg.aggregators.compose.chain import (
+    Built,
+    Chain,
+    Known,
+    Step,
+)
 from tff_secagg.aggregators.compose.tensors import Value
+from tff_secagg.aggregators.compose.transform import Transforms, transform_steps
 from tff_secagg.aggregators.norms import quantile
 from tff_secagg.aggregators.norms.quantile import Defaults, Quantile, Tracker
-from tff_secagg.aggregators.norms.robust import Screen, unchanged
+from tff_secagg.aggregators.norms.screen import Screen
 from tff_secagg.aggregators.norms.thresholds import (
     OFF,
     Estimated,
@@ -21,7 +32,7 @@ from tff_secagg.aggregators.norms.thresholds import (
     threshold,
 )
 from tff_secagg.aggregators.privacy.accounting import PrivateAggregator
-from tff_secagg.aggregators.privacy.mechanism import gaussian_vote_sum
+from tff_secagg.aggregators.privacy.release import Uncounted, gaussian_vote_sum
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
@@ -58,7 +69,7 @@ class Budget:
         multiplier = checks.within("noise_multiplier", noise_multiplier, 0)
         clients = checks.within("expected_clients", expected_clients, 1)
 
-        def noised(name: str, given: NormSetting, defaults: Defaults) -> NormRule:
+        def private_rule(name: str, given: NormSetting, defaults: Defaults) -> NormRule:
             chosen = threshold(name, given, defaults)
             if isinstance(chosen, Estimated):
                 raise InputError(
@@ -72,15 +83,16 @@ class Budget:
                     f"The Quantile for {name} expects {chosen.expected_clients} "
                     f"clients, but the mean expects {clients}. Leave its setting out."
                 )
-            default = clients / 20 if multiplier else 0
-            noise = default if given.noise is None else chosen.noise
+            noise = chosen.noise
+            if given.noise is None and multiplier:
+                noise = clients / 20
             return dataclasses.replace(chosen, noise=noise, expected_clients=clients)
 
         return cls(
             multiplier,
             clients,
-            noised("clip", clip, quantile.PRIVATE_CLIPPING),
-            noised("zero", zero, quantile.ZEROING),
+            private_rule("clip", clip, quantile.PRIVATE_CLIPPING),
+            private_rule("zero", zero, quantile.ZEROING),
         )
 
     def __post_init__(self) -> None:
@@ -111,10 +123,13 @@ class Budget:
 
     def _spent_on_votes(self) -> float:
         """Return the share of the budget that goes on quantile votes of ±½."""
-        return sum(
-            (self.noise_multiplier / (2 * tracker.noise)) ** 2 if tracker.noise else 1
-            for tracker in self._trackers().values()
-        )
+        share = 0.0
+        for tracker in self._trackers().values():
+            if tracker.noise:
+                share += (self.noise_multiplier / (2 * tracker.noise)) ** 2
+            else:
+                share += 1  # An exact count uses up any budget.
+        return share
 
     @property
     def value_multiplier(self) -> float:
@@ -124,47 +139,41 @@ class Budget:
 
     def factory(
         self,
-        inner: Part,
+        transform: Transforms,
+        noisy_mean: Chain,
         cost: PrivacyCost,
         vote_sum: Callable[[float], Callable[[Value], Value]] = gaussian_vote_sum,
     ) -> PrivateFactory:
-        """Put zeroing and clipping in front of a noisy mean.
+        """Put zeroing, clipping and the user's transforms in front of a noisy mean.
 
         Args:
-            inner: The mean, with ``value_multiplier`` times the clipping norm as noise.
+            transform: The argument of the public function.
+            noisy_mean: Its noise is ``value_multiplier`` times the clipping norm.
             cost: What the mean and the quantiles spend together.
             vote_sum: From the noise on a quantile's count to the sum of its votes.
         """
-        clip, zero = (
-            dataclasses.replace(t, noisy_sum=vote_sum(t.noise))
-            if isinstance(t, Tracker)
-            else t
-            for t in (self.clip, self.zero)
-        )
-        part = Screen(inner, clip, order=2, clips=True)
-        if zero != OFF:
-            part = Screen(part, zero, zeroing_norm=unchanged)
-        return PrivateFactory(Uncounted(_FloatsOnly(part)), cost)
 
+        def with_noisy_votes(rule: NormRule) -> NormRule:
+            if not isinstance(rule, Tracker):
+                return rule
+            return dataclasses.replace(rule, noisy_sum=vote_sum(rule.noise))
 
-@dataclasses.dataclass(frozen=True)
-class Uncounted:
-    """Keeps counts of clients, which no budget covers, from being summed."""
-
-    inner: Part
-
-    def build(self, known: Known) -> Step:
-        return self.inner.build(dataclasses.replace(known, counts=False))
+        steps: list[Step] = [Uncounted(), _FloatsOnly()]
+        if self.zero != OFF:
+            steps.append(Screen.zeroing(with_noisy_votes(self.zero)))
+        steps.append(Screen.clipping(with_noisy_votes(self.clip)))
+        steps += transform_steps(transform)
+        return PrivateFactory(noisy_mean.after(*steps), cost)
 
 
 @dataclasses.dataclass(frozen=True)
 class _FloatsOnly:
-    inner: Part
+    """Refuses integer tensors. Norm: unchanged."""
 
-    def build(self, known: Known) -> Step:
+    def build(self, known: Known, rest: Chain) -> Built:
         if any(dtype.is_integer for dtype in tensors.dtypes(known.value_type)):
             raise InputError(
                 "A private mean takes floats only, since integers are not clipped, but "
                 f"the type is {known.value_type}. Cast them, or leave them out."
             )
-        return self.inner.build(known)
+        return rest.build(known)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-import tensorflow as tf
-
 from tff_secagg.accounting.costs import Gaussian
-from tff_secagg.aggregators.compose import noise, tensors
 from tff_secagg.aggregators.compose.calls import described
-from tff_secagg.aggregators.compose.parts import Known, Pending, Step
-from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value
+from tff_secagg.aggregators.compose.chain import (
+    Chain,
+)
+from tff_secagg.aggregators.compose.transform import Transforms
 from tff_secagg.aggregators.norms.thresholds import NormSetting
 from tff_secagg.aggregators.privacy.budget import MEDIAN, Budget, PrivateFactory
-from tff_secagg.aggregators.privacy.mechanism import BoundedSum, noised
+from tff_secagg.aggregators.privacy.release import NoisyRelease
 from tff_secagg.aggregators.sums.norm_bounded import NormBoundedSum
 
 
@@ -25,6 +22,7 @@ def private_mean(
     clip: NormSetting = MEDIAN,
     zero: NormSetting = None,
     bits: int = 32,
+    transform: Transforms = None,
 ) -> PrivateFactory:
     """Return an unweighted factory for a mean with Gaussian noise from the server.
 
@@ -39,6 +37,8 @@ def private_mean(
         zero: The L∞ zeroing norm: None, a number or a `Quantile`.
         bits: Bits for each float. At most 44 are used, and at most 26 under a protocol
             that verifies the norm.
+        transform: A `Transform`, or a list of them, to run after the clipping. The
+            noise is added to what it returns.
 
     Returns:
         An unweighted factory that is a `PrivateAggregator` too. It takes floats only.
@@ -56,38 +56,7 @@ def private_mean(
         True
     """
     budget = Budget.of(noise_multiplier, expected_clients, clip, zero)
-    # Rounding towards zero never lengthens a value, so the sensitivity is the norm.
-    total = NormBoundedSum(bits)
+    release = NoisyRelease(Gaussian(budget.value_multiplier), budget.expected_clients)
+    noisy_mean = Chain((release,), NormBoundedSum(bits))
     cost = Gaussian(float(budget.noise_multiplier))
-    return budget.factory(_GaussianMean(total, budget), cost)
-
-
-@dataclasses.dataclass(frozen=True)
-class _GaussianMean:
-    total: NormBoundedSum
-    budget: Budget
-
-    def build(self, known: Known) -> Step:
-        total = BoundedSum(self.total).build(dataclasses.replace(known, wide=True))
-        clients = self.budget.expected_clients
-
-        def noisy_mean(sums: Struct, clipping_norm: Tensor) -> object:
-            stddev = tensors.double(clipping_norm) * self.budget.value_multiplier
-            mean = [
-                tensors.cast_saturating(
-                    noise.add_gaussian(tensor, stddev) / clients, dtype
-                )
-                for tensor, dtype in zip(
-                    tensors.leaves(sums), tensors.dtypes(known.value_type), strict=True
-                )
-            ]
-            reported = tf.cast(stddev / clients, tf.float32)
-            return tensors.pack(known.value_type, mean), reported
-
-        def next_fn(state: Value, pending: Pending) -> Output:
-            output = total.next(state, pending)
-            mean, stddev = tensors.apply(noisy_mean, output.result, pending.limit)
-            mean = noised(mean, Gaussian(self.budget.value_multiplier))
-            return Output(output.state, mean, {"noise_stddev": stddev})
-
-        return Step(total.initialize, next_fn)
+    return budget.factory(transform, noisy_mean, cost)

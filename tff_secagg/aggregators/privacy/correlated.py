@@ -1,4 +1,9 @@
-"""DP-FTRL: the server's noise cancels in part from one round to the next."""
+"""DP-FTRL: the server's noise cancels in part from one round to the next.
+
+The server keeps a few buffers of past noise, each decaying at its own rate. A round's
+noise is a fresh draw less a weighted sum of the buffers. Otherwise the chain is that of
+`private_mean`.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +14,18 @@ import tensorflow_federated as tff
 
 from tff_secagg.accounting import toeplitz
 from tff_secagg.accounting.costs import Correlated
-from tff_secagg.aggregators.compose import noise, parts, tensors
+from tff_secagg.aggregators.compose import chain, noise, tensors
 from tff_secagg.aggregators.compose.calls import described
-from tff_secagg.aggregators.compose.parts import Known, Pending, Step
+from tff_secagg.aggregators.compose.chain import (
+    Built,
+    Chain,
+    Known,
+    Pending,
+)
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value
+from tff_secagg.aggregators.compose.transform import Transforms
 from tff_secagg.aggregators.privacy.budget import Budget, PrivateFactory
-from tff_secagg.aggregators.privacy.mechanism import BoundedSum, noised
+from tff_secagg.aggregators.privacy.release import NoisyRelease
 from tff_secagg.aggregators.sums.norm_bounded import NormBoundedSum
 from tff_secagg.bridge.mark_types import SecretState
 from tff_secagg.bridge.marks import marked
@@ -34,6 +45,7 @@ def correlated_private_mean(
     min_separation: int,
     max_participations: int,
     rounds: int | None = None,
+    transform: Transforms = None,
 ) -> PrivateFactory:
     """Return an unweighted factory for a mean with noise correlated between rounds.
 
@@ -52,6 +64,8 @@ def correlated_private_mean(
         max_participations: The most rounds that a client is in.
         rounds: Fit the correlation to a run of this length, at most 1,000,000. By
             default it is a published one, for separations of hundreds of rounds.
+        transform: A `Transform`, or a list of them, to run after the clipping. The
+            noise is added to what it returns.
 
     Returns:
         An unweighted factory that is a `PrivateAggregator` too. It takes floats of
@@ -80,7 +94,8 @@ def correlated_private_mean(
     if rounds is not None:
         buffers = toeplitz.fitted(checks.whole_number("rounds", rounds, 1), *pattern)
     cost = Correlated(float(budget.noise_multiplier), *buffers, *pattern)
-    return budget.factory(_CorrelatedMean(cost, budget.expected_clients), cost)
+    steps = _CorrelatedNoise(cost), NoisyRelease(cost, budget.expected_clients)
+    return budget.factory(transform, Chain(steps, NormBoundedSum(32)), cost)
 
 
 def correlate(fresh: Tensor, buffers: Tensor, cost: Correlated) -> list[Tensor]:
@@ -93,20 +108,19 @@ def correlate(fresh: Tensor, buffers: Tensor, cost: Correlated) -> list[Tensor]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _CorrelatedMean:
-    cost: Correlated
-    clients: float
+class _CorrelatedNoise:
+    """Draws the noise for the `NoisyRelease` that follows. Norm: unchanged."""
 
-    def build(self, known: Known) -> Step:
-        shapes = [tf.TensorShape(t.shape) for t in tensors.leaves(known.value_type)]
+    cost: Correlated
+
+    def build(self, known: Known, rest: Chain) -> Built:
+        shapes = tensors.shapes(known.value_type)
         if not all(shape.is_fully_defined() for shape in shapes):
             raise InputError(
                 "Correlated noise is kept from round to round, so every shape must be "
                 f"known, but the type is {known.value_type}."
             )
-        # Rounding towards zero never lengthens a value, so the sensitivity is the norm.
-        exact = NormBoundedSum(32)
-        total = BoundedSum(exact).build(dataclasses.replace(known, wide=True))
+        inner = rest.build(known)
 
         def no_noise() -> list[Tensor]:
             count = len(self.cost.decays)
@@ -116,39 +130,16 @@ class _CorrelatedMean:
             buffers = tff.federated_eval(
                 tff.tensorflow.computation(no_noise), tff.SERVER
             )
-            return parts.zip_at_server({"sum": total.initialize(), "noise": buffers})
+            return chain.zip_at_server({"sum": inner.initialize(), "noise": buffers})
 
         def draw(buffers: Struct) -> object:
             pairs = [correlate(noise.gaussian(b[0]), b, self.cost) for b in buffers]
-            return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-
-        def noisy_mean(sums: Struct, draws: Struct, clipping_norm: Tensor) -> object:
-            stddev = tensors.double(clipping_norm) * self.cost.multiplier
-            mean = [
-                tensors.cast_saturating(
-                    noise.add_scaled(tensor, own, stddev) / self.clients, dtype
-                )
-                for tensor, own, dtype in zip(
-                    tensors.leaves(sums),
-                    draws,
-                    tensors.dtypes(known.value_type),
-                    strict=True,
-                )
-            ]
-            reported = tf.cast(stddev / self.clients, tf.float32)
-            return tensors.pack(known.value_type, mean), reported
+            return [drawn for drawn, _ in pairs], [updated for _, updated in pairs]
 
         def next_fn(state: Value, pending: Pending) -> Output:
-            output = total.next(state["sum"], pending)
             draws, buffers = tensors.apply(draw, state["noise"])
-            mean, stddev = tensors.apply(
-                noisy_mean, output.result, draws, pending.limit
-            )
+            output = inner.next(state["sum"], dataclasses.replace(pending, noise=draws))
             kept = {"sum": output.state, "noise": marked(buffers, SecretState())}
-            return Output(
-                parts.zip_at_server(kept),
-                noised(mean, self.cost),
-                {"noise_stddev": stddev},
-            )
+            return Output(chain.zip_at_server(kept), output.result, output.measurements)
 
-        return Step(initialize, next_fn)
+        return Built(initialize, next_fn)

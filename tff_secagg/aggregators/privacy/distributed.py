@@ -1,4 +1,10 @@
-"""Distributed differential privacy: the clients add the noise before the sum."""
+"""Distributed differential privacy: the clients add the noise before the sum.
+
+After clipping, a client joins its tensors into one vector of norm at most 1. A shared
+random rotation spreads that norm evenly, so that each element needs few bits. The
+client rounds the vector, adds its share of the Skellam noise, and the sum is taken
+modulo 2**bits. `skellam.py` sizes the noise and the scale for that ring.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +17,18 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.accounting.costs import Skellam
-from tff_secagg.aggregators.compose import tensors
+from tff_secagg.aggregators.compose import chain, tensors
 from tff_secagg.aggregators.compose.adapters import UnweightedFactory
 from tff_secagg.aggregators.compose.calls import described
-from tff_secagg.aggregators.compose.parts import Known, Pending, Step
+from tff_secagg.aggregators.compose.chain import (
+    Built,
+    Chain,
+    Known,
+    Pending,
+    Sum,
+)
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value, double
+from tff_secagg.aggregators.compose.transform import Transforms
 from tff_secagg.aggregators.norms.thresholds import NormSetting
 from tff_secagg.aggregators.privacy import skellam
 from tff_secagg.aggregators.privacy.budget import MEDIAN, Budget, PrivateFactory
@@ -37,6 +50,7 @@ def distributed_private_mean(
     clip: NormSetting = MEDIAN,
     zero: NormSetting = None,
     bits: int = 20,
+    transform: Transforms = None,
 ) -> PrivateFactory:
     """Return an unweighted factory for a mean that is private even from the server.
 
@@ -57,6 +71,8 @@ def distributed_private_mean(
         zero: The L∞ zeroing norm: None, a number or a `Quantile`.
         bits: The width of the ring, from 2 to 32: the bits sent for each element,
             after padding to a power of two.
+        transform: A `Transform`, or a list of them, to run after the clipping. The
+            noise is added to what it returns.
 
     Returns:
         An unweighted factory that is a `PrivateAggregator` too. It takes floats only.
@@ -83,21 +99,29 @@ def distributed_private_mean(
     most = checks.whole_number("max_clients", max_clients, math.ceil(expected))
     turnout = Turnout(fewest, fewest - corrupt, most)
 
-    mean = _SkellamMean(budget, turnout, checks.whole_number("bits", bits, 2, 32))
+    bits = checks.whole_number("bits", bits, 2, 32)
+    noisy_mean = Chain(
+        (_UnitVector(expected), _Rotation()),
+        _NoisyModularSum(turnout, budget.value_multiplier, bits),
+    )
     cost = Skellam(float(budget.noise_multiplier))
-    return budget.factory(mean, cost, functools.partial(skellam.vote_sum, turnout))
+    vote_sum = functools.partial(skellam.vote_sum, turnout)
+    return budget.factory(transform, noisy_mean, cost, vote_sum)
 
 
 @dataclasses.dataclass(frozen=True)
-class _SkellamMean:
-    """Joins a clipped value into one unit vector, for TFF to rotate."""
+class _UnitVector:
+    """Joins a clipped value into one vector, padded to a power of two.
 
-    budget: Budget
-    turnout: Turnout
-    bits: int
+    On the way back, it divides by ``expected_clients`` and restores the tensors.
 
-    def build(self, known: Known) -> Step:
-        shapes = [tf.TensorShape(t.shape) for t in tensors.leaves(known.value_type)]
+    Norm: divides by the clipping norm, so the vector's is at most 1.
+    """
+
+    expected_clients: float
+
+    def build(self, known: Known, rest: Chain) -> Built:
+        shapes = tensors.shapes(known.value_type)
         if not all(shape.is_fully_defined() for shape in shapes):
             raise InputError(
                 "Distributed noise is sized by the number of values, so every shape "
@@ -106,10 +130,7 @@ class _SkellamMean:
         sizes = [shape.num_elements() for shape in shapes]
         length = 1 << max(sum(sizes) - 1, 1).bit_length()
         padding = length - sum(sizes)
-        rounded_sum = _RoundedSum(self.turnout, self.budget.value_multiplier, self.bits)
-        rotated_sum = tff.aggregators.HadamardTransformFactory(
-            UnweightedFactory(rounded_sum)
-        ).create(tff.TensorType(np.float32, [length]))
+        inner = rest.build(Known(tff.TensorType(np.float32, [length])))
 
         def join(value: Struct, terms: Struct, clipping_norm: Tensor) -> Tensor:
             factor = terms.scale / double(clipping_norm)
@@ -120,7 +141,7 @@ class _SkellamMean:
             return tf.concat([*pieces, tf.zeros([padding])], axis=0)
 
         def split(total: Tensor, stddev: Tensor, clipping_norm: Tensor) -> object:
-            factor = double(clipping_norm) / self.budget.expected_clients
+            factor = double(clipping_norm) / self.expected_clients
             *pieces, _ = tf.split(double(total) * factor, [*sizes, padding])
             mean = [
                 tf.reshape(tensors.cast_saturating(piece, dtype), shape)
@@ -135,29 +156,48 @@ class _SkellamMean:
             unit = tensors.apply(
                 join, pending.value, pending.terms, pending.limit_at_clients
             )
-            output = rotated_sum.next(state, unit)
+            output = inner.next(state, Pending(unit, None))
             mean, stddev = tensors.apply(
-                split, output.result, output.measurements.hd.stddev, pending.limit
+                split, output.result, output.measurements["stddev"], pending.limit
             )
             return Output(output.state, mean, {"noise_stddev": stddev})
+
+        return Built(inner.initialize, next_fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rotation:
+    """TFF's randomised Hadamard transform. Norm: unchanged, but for rounding."""
+
+    def build(self, known: Known, rest: Chain) -> Built:
+        factory = tff.aggregators.HadamardTransformFactory(UnweightedFactory(rest))
+        process = factory.create(known.value_type)
 
         def initialize() -> Value:
             # The rotation's seed is public, and TFF moves it on each round. TFF would
             # start it from the clock, which TensorFlow's deterministic mode forbids.
             return tensors.at_server(((), np.zeros(2, np.int64)))
 
-        return Step(initialize, next_fn)
+        def next_fn(state: Value, pending: Pending) -> Output:
+            output = process.next(state, pending.value)
+            stddev = output.measurements.hd.stddev
+            return Output(output.state, output.result, {"stddev": stddev})
+
+        return Built(initialize, next_fn)
 
 
 @dataclasses.dataclass(frozen=True)
-class _RoundedSum:
-    """The noisy sum of rotated unit vectors."""
+class _NoisyModularSum(Sum):
+    """The sum of rotated unit vectors, with noise from each client.
+
+    Norm: rounding is repeated until the integers are within the sensitivity.
+    """
 
     turnout: Turnout
     noise_multiplier: float
     bits: int
 
-    def build(self, known: Known) -> Step:
+    def build(self, known: Known) -> Built:
         (length,) = known.value_type.shape
         noisy_sum, scale = skellam.fit_to_ring(
             self.turnout, self.noise_multiplier, self.bits, length
@@ -184,4 +224,4 @@ class _RoundedSum:
             result, stddev = tensors.apply(decode, total, clients)
             return Output(state, result, {"stddev": stddev})
 
-        return Step(lambda: tensors.at_server(()), next_fn)
+        return Built(chain.no_state, next_fn)

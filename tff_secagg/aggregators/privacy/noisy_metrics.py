@@ -7,13 +7,20 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.accounting.costs import Costs, Gaussian
-from tff_secagg.aggregators.compose import noise, tensors
+from tff_secagg.aggregators.compose import tensors
 from tff_secagg.aggregators.compose.calls import described
-from tff_secagg.aggregators.compose.parts import Known, Pending, Step
+from tff_secagg.aggregators.compose.chain import (
+    Built,
+    Chain,
+    Known,
+    Pending,
+    Sum,
+)
 from tff_secagg.aggregators.compose.tensors import (
     Output,
     Struct,
@@ -23,7 +30,7 @@ from tff_secagg.aggregators.compose.tensors import (
     double,
 )
 from tff_secagg.aggregators.privacy.accounting import PrivateAggregator
-from tff_secagg.aggregators.privacy.mechanism import BoundedSum, noised
+from tff_secagg.aggregators.privacy.release import NoisyRelease
 from tff_secagg.aggregators.sums.encoding import LANE_BITS, Rounding
 from tff_secagg.aggregators.sums.fixed_point import FixedPointSum
 from tff_secagg.aggregators.sums.metrics import (
@@ -98,44 +105,45 @@ def private_metrics(
 
 
 @dataclasses.dataclass(frozen=True)
-class _NoisyMetricsSum:
+class _NoisyMetricsSum(Sum):
     """Clips each named metric to its norm, sums it, and adds noise at the server."""
 
     noise_multiplier: float
     norms: Mapping[str, float]
 
-    def build(self, known: Known) -> Step:
+    def build(self, known: Known) -> Built:
         names = metric_names(known.value_type, self.norms)
-        stddev = self.noise_multiplier * math.sqrt(len(self.norms))
+        # Each metric is scaled to a norm of at most 1.
+        sensitivity = np.float64(math.sqrt(len(self.norms)))
         unit_type = tff.StructType(
             [
-                tff.TensorType(tf.float64.as_numpy_dtype, leaf.shape)
+                tff.TensorType(np.float64, leaf.shape)
                 for name in names
                 if name in self.norms
                 for leaf in tensors.leaves(known.value_type[name])
             ]
         )
         exact = FixedPointSum(1, bits=LANE_BITS, rounding=Rounding.TOWARDS_ZERO)
-        total = BoundedSum(exact).build(Known(unit_type, finite=True, counts=False))
+        steps = Chain((NoisyRelease(Gaussian(self.noise_multiplier)),), exact)
+        total = steps.build(Known(unit_type, wide=True, finite=True, counts=False))
 
         def to_unit_balls(metrics: Struct) -> list[Tensor]:
             units = []
             for name in filter(self.norms.__contains__, names):
                 group = [double(tensor) for tensor in tensors.leaves(metrics[name])]
                 norm = tensors.norm(group, 2)
-                factor = (1 - 2**-44) / tf.maximum(norm, double(self.norms[name]))
+                factor = tensors.SHRINK / tf.maximum(norm, double(self.norms[name]))
                 factor = tf.where(tf.math.is_finite(norm), factor, double(0))
                 units += [tensors.times(tensor, factor) for tensor in group]
             return units
 
-        def add_noise(totals: Struct) -> object:
+        def rescale(totals: Struct) -> object:
             remaining = iter(tensors.leaves(totals))
             noisy = []
             for name in names:
                 for leaf in tensors.leaves(known.value_type[name]):
                     if name in self.norms:
-                        unit = noise.add_gaussian(next(remaining), stddev)
-                        tensor = unit * self.norms[name]
+                        tensor = next(remaining) * self.norms[name]
                     else:
                         tensor = tf.zeros(leaf.shape, tf.float64)
                     noisy.append(tensors.cast_nearest(tensor, tf.as_dtype(leaf.dtype)))
@@ -143,12 +151,11 @@ class _NoisyMetricsSum:
 
         def next_fn(state: Value, pending: Pending) -> Output:
             units = tensors.apply(to_unit_balls, pending.value)
-            output = total.next(state, Pending(units, pending.terms))
-            result = tensors.apply(add_noise, output.result)
-            cost = Gaussian(self.noise_multiplier)
-            return Output(output.state, noised(result, cost), {})
+            limit = tensors.at_server(sensitivity)
+            output = total.next(state, Pending(units, pending.terms, limit))
+            return Output(output.state, tensors.apply(rescale, output.result), {})
 
-        return Step(total.initialize, next_fn)
+        return Built(total.initialize, next_fn)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

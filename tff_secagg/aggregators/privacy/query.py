@@ -1,4 +1,10 @@
-"""Any ``tensorflow_privacy`` sum query, over the secure sum."""
+"""Any ``tensorflow_privacy`` sum query, over the secure sum.
+
+TFF's ``DifferentiallyPrivateFactory`` runs the query, with our chain as the sum of its
+records. The query adds the noise in its own code, so its cost is found by running it on
+an empty sum and reading the event that it reports. `query_checks.py` then looks for
+reasons to doubt that event.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +17,22 @@ import tensorflow_federated as tff
 import tensorflow_privacy as tfp
 import wrapt
 
-from tff_secagg.accounting.costs import Costs, Gaussian, of_event
+from tff_secagg.accounting.costs import Costs, Gaussian, of_event, to_text
 from tff_secagg.aggregators.compose import tensors
 from tff_secagg.aggregators.compose.adapters import UnweightedFactory
 from tff_secagg.aggregators.compose.calls import described
-from tff_secagg.aggregators.compose.parts import Known
+from tff_secagg.aggregators.compose.chain import (
+    Chain,
+    Known,
+)
 from tff_secagg.aggregators.compose.tensors import Output, Type, Value
+from tff_secagg.aggregators.norms.screen import EnsureFinite
 from tff_secagg.aggregators.privacy import query_checks
 from tff_secagg.aggregators.privacy.accounting import PrivateAggregator
-from tff_secagg.aggregators.privacy.budget import Uncounted
-from tff_secagg.aggregators.privacy.mechanism import BoundedSum, noised
+from tff_secagg.aggregators.privacy.release import Uncounted, WithinSensitivity
 from tff_secagg.aggregators.sums.encoding import Rounding
 from tff_secagg.aggregators.sums.fixed_point import FixedPointSum
-from tff_secagg.bridge.mark_types import SecretNormals, SecretState
+from tff_secagg.bridge.mark_types import Declaration, SecretNormals, SecretState
 from tff_secagg.bridge.marks import marked, marked_tensors
 from tff_secagg.errors import InputError
 
@@ -66,7 +75,7 @@ def private_query(
         raise InputError("A query's bound must be one fixed number.")
     # Rounding towards zero never lengthens a record, so the query's sensitivity holds.
     total = FixedPointSum(bound, bits=bits, rounding=Rounding.TOWARDS_ZERO)
-    total.width(Known(tff.StructType([])))  # Refuses bits without a bound.
+    total.check_has_range(Known(tff.StructType([])))
     return QueryFactory(query, total)
 
 
@@ -82,7 +91,8 @@ class QueryFactory(tff.aggregators.DifferentiallyPrivateFactory, PrivateAggregat
     """TFF's factory for queries, with a method ``epsilon``."""
 
     def __init__(self, query: tfp.SumAggregationDPQuery, total: FixedPointSum) -> None:
-        inner = UnweightedFactory(Uncounted(BoundedSum(total)))
+        steps = Uncounted(), WithinSensitivity(), EnsureFinite()
+        inner = UnweightedFactory(Chain(steps, total))
         super().__init__(_WithSecretNormals(query), inner)
         self._accounted_query = query
         self._value_type: Type | None = None
@@ -111,11 +121,10 @@ class QueryFactory(tff.aggregators.DifferentiallyPrivateFactory, PrivateAggregat
     def _costs(self) -> Costs:
         query = self._accounted_query
         try:
-            empty = query.initial_sample_state(
-                tf.TensorSpec([])
-                if self._value_type is None
-                else tff.types.type_to_tf_tensor_specs(self._value_type)
-            )
+            specs = tf.TensorSpec([])
+            if self._value_type is not None:
+                specs = tff.types.type_to_tf_tensor_specs(self._value_type)
+            empty = query.initial_sample_state(specs)
             _, state, first = query.get_noised_result(
                 empty, query.initial_global_state()
             )
@@ -150,7 +159,7 @@ def _declaring(
             secret = marked(output.state, SecretState())
             return Output(secret, output.result, output.measurements)
         whole = tff.federated_zip([output.state, output.result, output.measurements])
-        return Output(*noised(whole, *costs))
+        return Output(*marked(whole, Declaration(costs=to_text(costs))))
 
     types = process.next.type_signature.parameter
     return tff.templates.AggregationProcess(

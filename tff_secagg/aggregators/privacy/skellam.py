@@ -1,4 +1,10 @@
-"""Sums of integers with Skellam noise from each client (Agarwal et al. 2021)."""
+"""Sums of integers with Skellam noise from each client (Agarwal et al. 2021).
+
+Skellam noise is the difference of two Poisson draws. It is an integer, and a sum of
+such noises is Skellam again, so each client can add a share before the secure sum. The
+sum is taken in a ring of a fixed number of bits. `fit_to_ring` finds the finest scale
+at which values, rounding and noise together stay within that ring.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +16,12 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_secagg.accounting.costs import Skellam
+from tff_secagg.accounting.costs import Skellam, to_text
 from tff_secagg.aggregators.compose import noise, tensors
 from tff_secagg.aggregators.compose.tensors import Tensor, Value, double
-from tff_secagg.aggregators.privacy.mechanism import noised
-from tff_secagg.bridge import marks
-from tff_secagg.bridge.mark_types import CorruptClients
+from tff_secagg.aggregators.sums.encoding import Rounding, to_integers
+from tff_secagg.bridge.mark_types import Declaration
+from tff_secagg.bridge.marks import marked
 from tff_secagg.errors import InputError
 
 # The ring holds this many standard deviations of a coordinate's sum on each side.
@@ -45,12 +51,14 @@ class SkellamSum:
 
     Attributes:
         sensitivity: The largest L2 norm of a client's integers.
+        votes: They are a quantile's votes, and not an update.
     """
 
     turnout: Turnout
     noise_multiplier: float
     sensitivity: float
     bits: int
+    votes: bool = False
 
     @property
     def variance(self) -> float:
@@ -75,16 +83,19 @@ class SkellamSum:
         def centred(total: Tensor) -> Tensor:
             return double((total + modulus // 2) % modulus - modulus // 2)
 
-        noisy = marks.require_of_sum(
-            tensors.apply(add_noise, integers),
-            min_contributors=self.turnout.fewest,
-            hide_carries=True,
-        )
+        corrupt = None
         if self.noise_multiplier:
             corrupt = self.turnout.fewest - self.turnout.honest
-            noisy = marks.marked(noisy, CorruptClients(corrupt))
+        declared = Declaration(
+            min_contributors=self.turnout.fewest,
+            corrupt_clients=corrupt,
+            hide_carries=True,
+            votes=self.votes,
+            costs=to_text([Skellam(float(self.noise_multiplier))]),
+        )
+        noisy = marked(tensors.apply(add_noise, integers), declared)
         total = tff.backends.mapreduce.federated_secure_modular_sum(
-            noised(noisy, Skellam(float(self.noise_multiplier))), np.int64(modulus)
+            noisy, np.int64(modulus)
         )
         return tensors.apply(centred, total)
 
@@ -92,10 +103,10 @@ class SkellamSum:
 def vote_sum(turnout: Turnout, count_stddev: float) -> Callable[[Value], Value]:
     """Return a function that sums votes of -1, 0 or 1, with noise from the clients."""
     # Votes are sent as ±64, so that the extra variance of 9/4 hardly matters.
-    skellam = SkellamSum(turnout, 2 * count_stddev, sensitivity=64, bits=0)
+    skellam = SkellamSum(turnout, 2 * count_stddev, sensitivity=64, bits=0, votes=True)
     spread = math.sqrt(skellam.variance * turnout.most / turnout.honest)
-    reach = skellam.sensitivity * turnout.most + 2 * _STDDEVS * spread
-    skellam = dataclasses.replace(skellam, bits=math.ceil(math.log2(reach)) + 2)
+    largest_sum = skellam.sensitivity * turnout.most + 2 * _STDDEVS * spread
+    skellam = dataclasses.replace(skellam, bits=math.ceil(math.log2(largest_sum)) + 2)
     scale = int(skellam.sensitivity)
 
     def noisy_sum(votes: Value) -> Value:
@@ -115,10 +126,11 @@ def fit_to_ring(
     """
 
     def fit(bits: int) -> tuple[float, float]:
-        crowd = turnout.most / turnout.honest
-        room = (2 ** (bits - 1) / _STDDEVS) ** 2 - turnout.most / 4 - crowd * 9 / 4
+        # The noise is sized for the fewest honest clients, so the most add too much.
+        excess = turnout.most / turnout.honest
+        room = (2 ** (bits - 1) / _STDDEVS) ** 2 - turnout.most / 4 - excess * 9 / 4
         squared = max(room, 0) / (
-            turnout.most**2 / length + noise_multiplier**2 * crowd
+            turnout.most**2 / length + noise_multiplier**2 * excess
         )
         if noise_multiplier:
             cap = _MAX_LOCAL_VARIANCE * turnout.honest / noise_multiplier**2
@@ -145,13 +157,15 @@ def fit_to_ring(
 
 def round_within(vector: Tensor, scale: float, sensitivity: float) -> Tensor:
     """Scale a vector of norm up to 1, and round it until its norm is small enough."""
-    vector = double(vector)
-    # The float32 rotation may have lengthened it a little.
-    scaled = vector * (scale / tf.maximum(tensors.norm([vector], 2), 1))
-    limit = sensitivity**2 * (1 - 2**-44)
-    (rounded,) = tf.while_loop(
-        lambda rounded: 2 * tf.nn.l2_loss(rounded) > limit,
-        lambda _: [noise.round_stochastically(scaled)],
-        [noise.round_stochastically(scaled)],
-    )
-    return tf.cast(rounded, tf.int64)
+    # The float32 rotation may have lengthened the vector a little.
+    factor = scale / tf.maximum(tensors.norm([double(vector)], 2), 1)
+    limit = sensitivity**2 * tensors.SHRINK
+
+    def rounded() -> list[Tensor]:
+        return [to_integers(vector, factor, Rounding.STOCHASTIC)]
+
+    def too_long(integers: Tensor) -> Tensor:
+        return 2 * tf.nn.l2_loss(double(integers)) > limit
+
+    (integers,) = tf.while_loop(too_long, lambda _: rounded(), rounded())
+    return integers

@@ -32,7 +32,7 @@ class Range:
     Attributes:
         upper: The upper bound, unless it changes from round to round.
         lower: The lower bound; None mirrors the upper one.
-        source: Which of the round's changing bounds is the upper one.
+        source: If the upper bound changes, its position among the round's ``limits``.
         counter: It is ``max_integer``, and not a bound that the user gave.
     """
 
@@ -41,17 +41,25 @@ class Range:
     source: int | None = None
     counter: bool = False
 
-    def ends(self, changing: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def ends(self, limits: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return this round's lower and upper bounds, as float64."""
-        given = self.upper if self.source is None else changing[self.source]
-        upper = tensors.double(given)
+        if self.source is None:
+            upper = tensors.double(self.upper)
+        else:
+            upper = tensors.double(limits[self.source])
         if self.lower is None:
             return -upper, upper
         return tensors.double(self.lower), tf.maximum(upper, tensors.double(self.lower))
 
+    def fixed_ends(self) -> tuple[float, float]:
+        """Return the lower and upper bounds of a range that does not change."""
+        if self.lower is None:
+            return -self.upper, self.upper
+        return self.lower, self.upper
+
     def whole_ends(self) -> tuple[int, int]:
-        lower = -self.upper if self.lower is None else self.lower
-        return math.ceil(lower), math.floor(self.upper)
+        lower, upper = self.fixed_ends()
+        return math.ceil(lower), math.floor(upper)
 
 
 def is_per_tensor(bound: Bounds) -> bool:
@@ -63,11 +71,12 @@ def is_per_tensor(bound: Bounds) -> bool:
 def check(upper: Bounds, lower: Bounds) -> None:
     """Refuse what is wrong whatever the type of the values."""
     if is_per_tensor(upper) or is_per_tensor(lower):
-        for leaf in tf.nest.flatten(upper):
-            if not isinstance(leaf, np.ndarray):
-                check(leaf, None if lower is None else -_LARGEST_FLOAT)
-        for leaf in [] if lower is None else tf.nest.flatten(lower):
-            if not isinstance(leaf, np.ndarray):
+        # Which bounds form a pair depends on the type, so check each side alone.
+        lowest = None if lower is None else -_LARGEST_FLOAT
+        for leaf in _single_bounds(upper):
+            check(leaf, lowest)
+        if lower is not None:
+            for leaf in _single_bounds(lower):
                 check(_LARGEST_FLOAT, leaf)
         return
     if lower is not None:
@@ -79,6 +88,10 @@ def check(upper: Bounds, lower: Bounds) -> None:
     if upper <= (lower or 0):
         least = "positive" if lower is None else f"above lower, which is {lower}"
         raise InputError(f"bound must be {least}, but is {upper}.")
+
+
+def _single_bounds(given: Bounds) -> list[Bounds]:
+    return [one for one in tf.nest.flatten(given) if not isinstance(one, np.ndarray)]
 
 
 def resolve(
@@ -98,7 +111,8 @@ def resolve(
     ranges = []
     for dtype, (path, high), (_, low) in zip(dtypes, uppers, lowers, strict=True):
         check(high, low)
-        low = None if low is None else checks.number("lower", low)
+        if low is not None:
+            low = checks.number("lower", low)
         if dtype.is_integer and has_floats and not is_per_tensor(upper):
             ranges.append(Range(max_integer, counter=True))
         elif not isinstance(high, tff.templates.EstimationProcess):
@@ -113,6 +127,12 @@ def resolve(
                 estimators.append(threshold("bound", high, SUM_BOUND))
             ranges.append(Range(lower=low, source=sources[path]))
     return ranges, estimators
+
+
+def for_floats(value_type: Type, floats: Range, max_integer: int) -> list[Range]:
+    """Return each tensor's range: ``floats``, or ``max_integer`` for an integer."""
+    integers = Range(max_integer, counter=True)
+    return [floats if d.is_floating else integers for d in tensors.dtypes(value_type)]
 
 
 def _check_whole(range_: Range) -> None:

@@ -1,4 +1,16 @@
-"""Numbers to non-negative integers that can be summed securely, and back."""
+"""Numbers to non-negative integers that can be summed securely, and back.
+
+A secure sum takes only integers from zero to a stated maximum. `to_integers` is the one
+encoder of floats, for every sum in this package: it multiplies by a factor, rounds, and
+adds an offset that makes the result non-negative. `from_integers` takes the offsets of
+all clients off the total. The sums differ only in their factor, rounding and offset.
+
+`FloatCode` chooses those from a range and a number of bits. TFF's sums end at int64, so
+a code of more than `LANE_BITS` is sent as several digits. The separate sums of the
+digits would show the server their carries, which say more than the total does. So each
+client moves a random amount, the carry mask, from each digit to the next. That leaves
+the total exact.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +28,10 @@ from tff_secagg.errors import InputError
 
 # The widest integer that a client sends for a float: 2**19 of them fit an int64.
 LANE_BITS = 44
-# A wider code is sent as digits: a high integer, and lower ones of up to 32 bits. Their
-# separate sums would show the carries, so each client moves a random amount, the blur,
-# from each digit to the next.
+# A wider code is sent as a high digit, and low digits that leave room for the mask.
 _HIGH_BITS = LANE_BITS - 1
-_BLUR_BITS = 12
-_DIGIT_BITS = LANE_BITS - _BLUR_BITS
+_MASK_BITS = 12
+_DIGIT_BITS = LANE_BITS - _MASK_BITS
 MAX_BITS = _HIGH_BITS + _DIGIT_BITS  # Of a width that users give.
 # From this width up, a bit is spent on making the step a power of two, so that whole
 # numbers and binary fractions come through exactly.
@@ -53,6 +63,27 @@ class Rounding(enum.Enum):
         return tf.sign(tensor) * tf.floor(tf.abs(tensor))
 
 
+def to_integers(
+    tensor: Tensor, factor: Tensor, rounding: Rounding, offset: Tensor | int = 0
+) -> Tensor:
+    """Return ``tensor * factor``, rounded, plus ``offset``, as int64.
+
+    The executor's fused encoding turns these few elementwise ops into a single pass.
+    """
+    steps = tensors.times(tensor, factor)
+    if rounding is Rounding.NEAREST:
+        shifted = tf.bitcast(steps + _ROUNDER, tf.int64)
+        return shifted + (offset - int(_ROUNDER.view(np.int64)))
+    if rounding is Rounding.STOCHASTIC:
+        steps = rounding(steps)
+    return tf.cast(steps, tf.int64) + offset  # The cast rounds towards zero.
+
+
+def from_integers(total: Tensor, clients: Tensor, offset: Tensor | int) -> Tensor:
+    """Return the sum of so many clients' integers without their offsets, as float64."""
+    return double(total - clients * offset)
+
+
 def bits_of_digits(count: int) -> int:
     """Return the widest code that is sent as so many integers."""
     return _HIGH_BITS + (count - 1) * _DIGIT_BITS
@@ -63,12 +94,15 @@ def _low_digits(bits: int) -> list[int]:
     if bits <= LANE_BITS:
         return []
     whole, rest = divmod(bits - _HIGH_BITS, _DIGIT_BITS)
-    return [_DIGIT_BITS] * whole + ([rest] if rest else [])
+    digits = [_DIGIT_BITS] * whole
+    if rest:
+        digits.append(rest)
+    return digits
 
 
 def float_maxima(bits: int) -> list[int]:
     """Return the largest value of each integer that `FloatCode` makes of a float."""
-    widths = [digit + _BLUR_BITS for digit in _low_digits(bits)]
+    widths = [digit + _MASK_BITS for digit in _low_digits(bits)]
     return [2**width - 1 for width in (min(bits, LANE_BITS), *widths)]
 
 
@@ -76,14 +110,17 @@ def tight_maxima(bits: int, lower: float, upper: float) -> list[int]:
     """Like `float_maxima`, less the codes that only a cheater would send."""
     widest, *low = float_maxima(bits)
     lower, upper = min(lower, 0), max(upper, 0)
+    high_bits, largest_mask = bits, 0
+    if low:
+        high_bits, largest_mask = _HIGH_BITS, 2**_MASK_BITS
     # The step of `FloatCode`'s first integer, worked out before any graph exists.
-    step = max(upper - lower, 1e-200) / (2 ** (_HIGH_BITS if low else bits) - 2)
-    step *= 1 + 2**-49
+    step = max(upper - lower, 1e-200) / (2**high_bits - 2) * (1 + 2**-49)
     if bits >= _BINARY_STEP_BITS:
         fraction, exponent = math.frexp(step)
-        step = math.ldexp(1, exponent - (fraction == 0.5))
+        if fraction != 0.5:  # It is not a power of two yet.
+            step = math.ldexp(1, exponent)
     top = math.ceil(upper / step) - math.floor(lower / step) + 1
-    return [min(top + (2**_BLUR_BITS if low else 0), widest), *low]
+    return [min(top + largest_mask, widest), *low]
 
 
 class FloatCode:
@@ -106,24 +143,25 @@ class FloatCode:
         self, tensor: Tensor, factor: Tensor, rounding: Rounding
     ) -> list[Tensor]:
         """Encode ``tensor * factor``, which must be in the range."""
-        steps = tensors.times(tensor, factor / self.step)
-        if rounding is Rounding.NEAREST and not self._digits:
-            shifted = tf.bitcast(steps + _ROUNDER, tf.int64)
-            return [shifted + (self._offset - int(_ROUNDER.view(np.int64)))]
+        if not self._digits:
+            return [to_integers(tensor, factor / self.step, rounding, self._offset)]
         # From the top down. Each digit is rounded, so the rest may have either sign.
-        rest, added, integers = rounding(steps), self._offset, []
+        rest = rounding(tensors.times(tensor, factor / self.step))
+        added, integers = self._offset, []
         for at, bits in enumerate(self._digits):
             unit = 2.0 ** sum(self._digits[at:])
             digit = tf.math.rint(rest * (1 / unit))
             rest -= digit * unit
-            blur = noise.integers(digit, 2**_BLUR_BITS - 1)
-            integers.append(tf.cast(digit, tf.int64) + (added + 2**_BLUR_BITS) - blur)
-            added = blur * 2**bits + 2 ** (bits - 1)
+            mask = noise.integers(digit, 2**_MASK_BITS - 1)
+            integers.append(tf.cast(digit, tf.int64) + (added + 2**_MASK_BITS) - mask)
+            added = mask * 2**bits + 2 ** (bits - 1)
         return [*integers, tf.cast(rest, tf.int64) + added]
 
     def decode(self, totals: Sequence[Tensor], clients: Tensor) -> Tensor:
         """Return the sum of so many clients' values, as float64."""
-        # From the bottom up. Carrying in integers leaves no trace of the blur, and
+        if not self._digits:
+            return from_integers(totals[0], clients, self._offset) * self.step
+        # From the bottom up. Carrying in integers leaves no trace of the mask, and
         # leaves each digit too small to cancel the one above it.
         carry, lower_digits, unit = None, [], 1.0
         for total, bits in zip(totals[:0:-1], self._digits[::-1], strict=True):
@@ -132,10 +170,8 @@ class FloatCode:
                 digit += carry
             above = (digit + 2 ** (bits - 1)) // 2**bits
             lower_digits.append(double(digit - above * 2**bits) * unit)
-            carry, unit = above - clients * 2**_BLUR_BITS, unit * 2**bits
+            carry, unit = above - clients * 2**_MASK_BITS, unit * 2**bits
         high = totals[0] - clients * self._offset
-        if carry is None:
-            return double(high) * self.step
         return (sum(lower_digits) + double(high + carry) * unit) * self.step
 
 

@@ -1,4 +1,10 @@
-"""Metrics aggregators for ``tff.learning``."""
+"""Metrics aggregators for ``tff.learning``.
+
+A client reports unfinalized metrics, such as its summed loss and its number of
+examples. Those are summed securely, and the server then finalizes them, for instance by
+dividing. Each metric is screened on its own, so a client whose loss is NaN still counts
+in the accuracy.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,13 @@ import tensorflow_federated as tff
 from tff_secagg.aggregators.compose import tensors
 from tff_secagg.aggregators.compose.adapters import UnweightedFactory
 from tff_secagg.aggregators.compose.calls import Described, described
-from tff_secagg.aggregators.compose.parts import Known, Part, Pending, Step
+from tff_secagg.aggregators.compose.chain import (
+    Built,
+    Chain,
+    Known,
+    Pending,
+    Sum,
+)
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Type, Value
 from tff_secagg.aggregators.norms import lone_client
 from tff_secagg.aggregators.sums.encoding import MAX_BITS, bits_of_digits
@@ -85,7 +97,7 @@ class MetricsAggregator(Described):
         1.5
     """
 
-    _sum: Part
+    _sum: Sum
 
     def __call__(
         self, metric_finalizers: Finalizers, local_unfinalized_metrics_type: Type = None
@@ -96,8 +108,8 @@ class MetricsAggregator(Described):
             note_aggregator(repr(self))
             metrics_type = tensors.numeric_type(metrics.type_signature.member)
             _check_finalizers(metric_finalizers, metrics_type)
-            step = self._sum.build(Known(metrics_type))
-            output = step.next(step.initialize(), Pending.of(metrics))
+            built = self._sum.build(Known(metrics_type))
+            output = built.next(built.initialize(), Pending.of(metrics))
 
             def finalize(totals: Struct, *counts: Tensor) -> object:
                 totals = tensors.pack(metrics_type, tensors.leaves(totals))
@@ -115,6 +127,7 @@ class MetricsAggregator(Described):
     def _released(
         self, finalized: OrderedDict[str, Tensor]
     ) -> OrderedDict[str, Tensor]:
+        """Return the metrics to report. Private metrics report only some."""
         return finalized
 
     def process(
@@ -140,7 +153,7 @@ class MetricsAggregator(Described):
             total = dataclasses.replace(total, leaves_out=False)
         return tff.learning.metrics.SumThenFinalizeFactory(
             lambda totals: self._released(_finalize(finalizers, totals)),
-            inner_summation_factory=UnweightedFactory(total),
+            inner_summation_factory=UnweightedFactory(Chain((), total)),
         ).create(tff.types.tensorflow_to_type(specs))
 
 
@@ -198,7 +211,7 @@ def _check_finalizers(finalizers: Finalizers, metrics_type: Type) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _MetricsSum:
+class _MetricsSum(Sum):
     """Sums each metric over the clients where it is finite.
 
     Attributes:
@@ -223,7 +236,7 @@ class _MetricsSum:
         bits = _BITS if _ANY_FLOAT in bounds else MAX_BITS
         return FixedPointSum(bounds, precise=True, clips=False, precise_bits=bits)
 
-    def build(self, known: Known) -> Step:
+    def build(self, known: Known) -> Built:
         dtypes = tensors.dtypes(known.value_type)
         # As float64, since the sum of a diverging loss may pass the largest float32.
         flat_type = tff.StructType(
@@ -246,31 +259,34 @@ class _MetricsSum:
                 for group, usable in zip(groups, finite, strict=True)
                 for tensor in group
             ]
-            # A client with no examples hides nobody.
+            # A client with no examples does not count towards min_clients.
             has_data = True
             if "num_examples" in metric_names(known.value_type):
                 has_data = tf.reduce_any(tensors.leaves(metrics["num_examples"])[0] > 0)
             broken = [~usable for usable in finite]
             counted = [usable & has_data for usable in finite]
-            flags = [*map(tensors.as_count, (tensors.any_of(broken), broken, counted))]
-            counts = [*flags, lone_client.minimum_flag()]
-            return cleaned, counts
+            return cleaned, [
+                tensors.as_count(tensors.any_of(broken)),
+                tensors.as_count(broken),
+                tensors.as_count(counted),
+                lone_client.minimum_flag(),
+            ]
 
         def finish(totals: Struct, counts: Struct) -> object:
             nonfinite, *by_metric, minimum = counts
-            sums, marked = iter(totals), []
+            sums, released = iter(totals), []
             for metric, broken, count in zip(
                 known.value_type, *map(tf.unstack, by_metric), strict=True
             ):
                 # A total of zero from no client would look like data.
-                spoilt = (broken > 0) & ((count < 1) | (not self.leaves_out))
-                unusable = spoilt | lone_client.is_alone(count, minimum)
+                spoiled = (broken > 0) & ((count < 1) | (not self.leaves_out))
+                unusable = spoiled | lone_client.is_alone(count, minimum)
                 for dtype in tensors.dtypes(metric):
                     tensor = tf.cast(next(sums), dtype)
                     if dtype.is_floating:
                         tensor = tf.where(unusable, _nan(tensor), tensor)
-                    marked.append(tensor)
-            return tensors.pack(known.value_type, marked), nonfinite
+                    released.append(tensor)
+            return tensors.pack(known.value_type, released), nonfinite
 
         def next_fn(state: Value, pending: Pending) -> Output:
             cleaned, flags = tensors.apply(screen, pending.value)
@@ -279,11 +295,13 @@ class _MetricsSum:
             result, nonfinite = tensors.apply(finish, output.result, counts)
             return Output(output.state, result, {"nonfinite_count": nonfinite})
 
-        return Step(total.initialize, next_fn)
+        return Built(total.initialize, next_fn)
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensors.double(tensor) if tensor.dtype.is_floating else tensor
+    if tensor.dtype.is_floating:
+        return tensors.double(tensor)
+    return tensor
 
 
 def _nan(like: Tensor) -> Tensor:

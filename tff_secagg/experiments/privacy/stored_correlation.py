@@ -4,7 +4,7 @@
 another version or processor gives slightly different ones. The noise in a checkpoint
 and the ε spent so far belong to the old ones, which ``run.json`` holds. By the time a
 run is resumed, the user's process has been traced with the new ones. So those are
-replaced in its graphs: both the numbers and the marks from which ε is read.
+replaced in its graphs: both the numbers and the declaration from which ε is read.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import tensorflow_federated as tff
 from tff_secagg.accounting.costs import Correlated, Costs, to_text
 from tff_secagg.aggregators.privacy.correlated import CORRELATION
 from tff_secagg.bridge.constants import with_changed_constants
-from tff_secagg.bridge.mark_types import Noised
+from tff_secagg.bridge.mark_types import Declaration
 from tff_secagg.experiments.store.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ def _differ_only_in_fit(new: Correlated, old: Correlated) -> bool:
 
 
 def _mark(cost: Correlated) -> bytes:
-    return Noised(to_text([cost])).encode()
+    (text,) = Declaration(costs=to_text([cost])).encode()
+    return text
 
 
 def _numbers(cost: Correlated) -> object:
