@@ -49,18 +49,19 @@ class InsideAFunction(tfp.GaussianSumQuery):
 
 
 @pytest.mark.parametrize(
-    ("build", "tolerance"),
+    "build",
     [
-        (lambda: sa.private_mean(2.0, 1, clip=1.0), 1 / 1024),
-        (lambda: sa.private_query(tfp.GaussianSumQuery(1.0, 2.0)), 1e-6),
-        (lambda: sa.private_query(InsideAFunction(1.0, 2.0)), 1e-6),
+        lambda: sa.private_mean(2.0, 1, clip=1.0),
+        lambda: sa.private_query(tfp.GaussianSumQuery(1.0, 2.0)),
+        lambda: sa.private_query(InsideAFunction(1.0, 2.0)),
     ],
 )
-def test_aggregators_draw_from_the_sampler(fixed_key, build, tolerance):
+def test_aggregators_draw_from_the_sampler_and_round(fixed_key, build):
     process = build().create(tff.TensorType(np.float32, [6]))
     with sa.simulate():
         result = process.next(process.initialize(), [ZEROS] * 3).result
-    np.testing.assert_allclose(result, 2 * samplers.gaussian(6), atol=tolerance)
+    rounded = np.rint(samplers.gaussian(6) * 1024) / 1024
+    np.testing.assert_allclose(result, 2 * rounded, atol=1e-6)
 
 
 def test_equal_draws_are_neither_shared_nor_folded():

@@ -97,7 +97,7 @@ class Builder:
             kind: The class of the node.
         """
         leaves = dict(types.leaves(result_type))
-        own_specs = list(leaves.values()) if specs is None else specs
+        own_specs = specs or list(leaves.values())
         if needs is None:
             needs = [frozenset(range(len(inputs)))] * len(leaves)
         sources = lineage.sources(own_specs, inputs, needs)

@@ -33,10 +33,11 @@ def to_python(
     ) -> object:
         if types.is_per_client(type_spec):
             own = [next(leaves) for _ in types.typed_leaves(type_spec)]
-            return [
-                build(type_spec.member, iter(own), at) if at in finished else None
-                for at in range(clients)
-            ]
+            members: list[object] = [None] * clients
+            for at in range(clients):
+                if at in finished:
+                    members[at] = build(type_spec.member, iter(own), at)
+            return members
         if isinstance(type_spec, tff.FederatedType):
             return build(type_spec.member, leaves, client)
         if isinstance(type_spec, tff.StructType):

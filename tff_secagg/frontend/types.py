@@ -48,7 +48,9 @@ def leaves(type_spec: tff.Type | None, path: Path = ()) -> Iterator[tuple[Path, 
 
 
 def tensor_spec(tensor_type: tff.TensorType) -> TensorSpec:
-    dtype = np.dtype(object if tensor_type.dtype.kind in "US" else tensor_type.dtype)
+    dtype = np.dtype(tensor_type.dtype)
+    if dtype.kind in "US":  # Strings have no fixed length here.
+        dtype = np.dtype(object)
     shape = tensor_type.shape
     return TensorSpec(dtype, None if shape is None else tuple(shape))
 

@@ -69,7 +69,10 @@ def _check_samplers(behind_result: set[tf.Operation]) -> None:
 
 
 def _is_stock(part: object) -> bool:
-    """Tell the library's own queries, whose norm and noise only ever move together."""
+    """Tell whether ``tensorflow_privacy`` wrote a query, and all the queries in it.
+
+    In those, the norm and the noise only ever move together, so the cost is constant.
+    """
     if not isinstance(part, tfp.DPQuery):
         return True
     own = type(part).get_noised_result.__module__.startswith("tensorflow_privacy.")

@@ -150,13 +150,17 @@ def _spread(
     """Return for each tensor its bound, and where in the structure that was given."""
     if not is_per_tensor(bound):
         return [(path, bound)] * len(tensors.leaves(type_))
-    is_struct = isinstance(type_, tff.StructType)
-    elements = tff.structure.to_elements(type_) if is_struct else []
-    names = [element_name for element_name, _ in elements]
+    elements = None
+    if isinstance(type_, tff.StructType):
+        elements = tff.structure.to_elements(type_)
+    names = [element_name for element_name, _ in elements or ()]
     if isinstance(bound, Mapping) and set(bound) == set(names):
         bound = [bound[key] for key in names]
-    listed = list(bound) if isinstance(bound, Sequence | np.ndarray) else None
-    if not is_struct or listed is None or len(listed) != len(elements):
+    if (
+        elements is None
+        or not isinstance(bound, Sequence | np.ndarray)
+        or len(bound) != len(elements)
+    ):
         raise InputError(
             f"{name} must be one bound or follow the structure of the value, but "
             f"{bound!r} does not match {type_}. A lower bound goes in lower=."
@@ -164,5 +168,5 @@ def _spread(
     return [
         entry
         for index, (_, element) in enumerate(elements)
-        for entry in _spread(name, listed[index], element, (*path, index))
+        for entry in _spread(name, bound[index], element, (*path, index))
     ]

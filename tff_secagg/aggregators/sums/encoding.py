@@ -56,6 +56,7 @@ class Rounding(enum.Enum):
         return cls(name)
 
     def __call__(self, tensor: Tensor) -> Tensor:
+        """Round float64 to whole numbers, which stay float64."""
         if self is Rounding.NEAREST:
             return tf.math.rint(tensor)
         if self is Rounding.STOCHASTIC:

@@ -74,9 +74,11 @@ def secure_metrics(
         >>> sa.secure_metrics({"loss": 1e6})
         secure_metrics({'loss': 1000000.0})
     """
-    if bound is not None:
-        for value in bound.values() if isinstance(bound, Mapping) else [bound]:
+    if isinstance(bound, Mapping):
+        for value in bound.values():
             checks.positive("bound", value)
+    elif bound is not None:
+        checks.positive("bound", bound)
     return MetricsAggregator(_MetricsSum(bound))
 
 
@@ -167,7 +169,8 @@ def _metrics_of(
     model = source() if is_function else source
     if is_function and isinstance(model, models.ReconstructionModel):
         # TFF's reconstruction reports a mean loss after the metrics that it is given.
-        metrics = [*(metrics_fn() if metrics_fn else ()), tf.keras.metrics.Mean("loss")]
+        given = list(metrics_fn()) if metrics_fn else []
+        metrics = [*given, tf.keras.metrics.Mean("loss")]
         finalizer = tff.learning.metrics.create_keras_metric_finalizer
         return (
             OrderedDict((metric.name, finalizer(metric)) for metric in metrics),
