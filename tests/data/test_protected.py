@@ -52,6 +52,10 @@ def test_a_target_needs_no_public_twin(load):
             "age,job,label\n1,café,1\n".encode() + "2,café,1\n".encode("cp1252"),
             "encoding",
         ),
+        (  # "Á" has a byte that Windows-1252 lacks, so the encoding would be a guess.
+            "age,job,label\n1,Á,1\n".encode() + "2,café,1\n".encode("cp1252"),
+            "encoding",
+        ),
     ],
 )
 def test_refusals(load, protected, message):

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tff_secagg import data
-from tff_secagg.data import table_files, table_numbers, text_files
+from tff_secagg.data import text_files
+from tff_secagg.data.tables import files, numbers
 from tff_secagg.errors import InputError
 
 CLEAN = "body mass,income,kind,site\n5.5,1200,café,Zürich\n-0.125,45000,bar,Basel\n"
@@ -30,7 +31,6 @@ SAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "Windows": EUROPEAN.replace("\n", "\r\n").encode("cp1252"),
     "Excel's Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
     "old Mac line ends": CLEAN.replace("\n", "\r").encode(),
     "decomposed accents": CLEAN.replace("é", "e\u0301").encode(),
     "case and spaces": CLEAN.replace("kind,site", " KIND , Site").encode(),
@@ -189,9 +189,40 @@ def test_arguments_settle_the_layout(load):
     assert "Titles, skipped: row 1" in titled.summary
     assert load("a  label\n 1 x\n", separator=" ").x.tolist() == [[1]]
     russian = "вес,label\n1,кошка\n2,собака\n".encode("cp1251")
-    with pytest.raises(InputError, match="`encoding=`"):
-        load(russian)
+    assert "cp1252 text" in load(russian).summary  # Its bytes are valid there too.
     assert load(russian, encoding="cp1251").classes == ("кошка", "собака")
+    assert load("a§label\n1§x,y\n", separator="§").classes == ("x,y",)
+
+
+def test_utf_16_without_a_byte_order_mark_needs_its_encoding(load):
+    content, roles = CLEAN.encode("utf-16-le"), {"label": "kind", "client": "site"}
+    with pytest.raises(InputError, match="utf-16-le, with `encoding=`"):
+        load(content, **roles)
+    examples = load(content, encoding="utf-16-le", **roles)
+    assert examples.x.tolist() == [[5.5, 1200], [-0.125, 45000]]
+    assert examples.classes == ("bar", "café")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("label", ["£5", "€", "±1 °C", "Ñu"])
+def test_a_lone_symbol_is_decoded(load, encoding, label):
+    assert load(f"a,label\n1,{label}\n".encode(encoding)).classes == (label,)
+
+
+def test_numbers_are_rounded_as_python_rounds_them(scratch):
+    cells = ["-0", "0." + "0" * 20 + "7", "0.1234567890123456789", "3e-30", "9" * 25]
+    scratch.write_text("a,b\n" + "".join(f"{cell},x\n" for cell in cells))
+    values = files.open_table(scratch, None, None, None).parsed["a"].values
+    assert values.tobytes() == np.array([float(cell) for cell in cells]).tobytes()
+
+
+def test_an_odd_cell_far_down_costs_only_its_own_column(load, scratch):
+    text = "a,b,label\n" + "1,2,x\n" * 300 + "3,{},y\n"
+    scratch.write_text(text.format("4 000"))
+    assert list(files.open_table(scratch, None, None, None).parsed) == ["a"]
+    assert data.load(scratch).x[-1].tolist() == [3, 4000]
+    with pytest.raises(InputError, match="row 302, column 'b': '4o' is not"):
+        load(text.format("4o"))
 
 
 @pytest.mark.parametrize(
@@ -272,9 +303,7 @@ def test_what_a_writer_wrote_is_read(scratch, rows, separator, mark, quoting, ti
     writer.writerow(["a", "b", "kind"])
     writer.writerows([str(a).replace(".", mark), b, kind] for a, b, kind in rows)
     scratch.write_bytes((title + text.getvalue()).encode())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table_files, "_BLOCK_CELLS", 9)
-        examples = data.load(scratch, label="kind")
+    examples = data.load(scratch, label="kind")
     np.testing.assert_array_equal(examples.x, np.float32([row[:2] for row in rows]))
     assert [examples.classes[y] for y in examples.y] == [row[2] for row in rows]
 
@@ -283,12 +312,13 @@ def test_what_a_writer_wrote_is_read(scratch, rows, separator, mark, quoting, ti
 @given(
     st.lists(st.lists(st.sampled_from([*"0123.,e-+_ ?٣", "nan", "inf"]), max_size=4))
 )
-def test_the_quick_parser_agrees_with_the_plain_one(pieces):
+def test_pandas_reads_simple_numbers_as_the_rules_do(pieces):
     cells = ["".join(cell) for cell in pieces] or [""]
     for some in cells, *([cell] for cell in cells):
-        if quick := table_numbers.parse_plain_numbers("\0".join(some)):
-            plain = table_numbers.parse_numbers(some, quick[1] or ".")
-            np.testing.assert_array_equal(quick[0], plain)
+        column = np.array(some, object)
+        if simple := numbers.parse_simple_numbers(column):
+            by_rule = numbers.parse_numbers(column, simple.mark or ".")
+            np.testing.assert_array_equal(simple.values, by_rule)
 
 
 @FUZZ
@@ -305,7 +335,7 @@ def test_the_quick_parser_agrees_with_the_plain_one(pieces):
     st.sampled_from(",;\t"),
     st.sampled_from([None, ","]),
 )
-def test_the_quick_reader_agrees_with_the_plain_one(
+def test_a_column_means_the_same_read_as_floats_or_as_text(
     scratch, rows, width, separator, decimal
 ):
     rows = [["label", *"abcde"], [*"158963"], *rows]
@@ -322,14 +352,17 @@ def test_the_quick_reader_agrees_with_the_plain_one(
             return str(error)
         return examples.x.tolist(), examples.y.tolist(), examples.summary
 
-    quick = outcome()
+    as_floats = outcome()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table_files, "read_grid", lambda *_: None)
-        assert quick == outcome()
+        patch.setattr(files, "_SAMPLE_ROWS", 1)  # So that pandas meets the odd cells.
+        assert as_floats == outcome()
+        patch.setattr(files, "_numeric_columns", lambda *_: (".", []))
+        assert as_floats == outcome()
 
 
-def test_a_grid_of_numbers_is_read_the_quick_way(scratch):
+def test_simple_numbers_are_read_as_floats(scratch):
     scratch.write_text('a;b;c;d;e;f;g\n1;2;3;4;5;6,5;"x"\n')
-    table = table_files.open_table(scratch, None, None, None)
-    assert table.plain["f"].values.tolist() == [6.5]
+    table = files.open_table(scratch, None, None, None)
+    assert table.parsed["f"].values.tolist() == [6.5]
+    assert list(table.text) == ["g"]
     assert [table.cells(name)[0] for name in "gabcdef"] == [*"x12345", "6,5"]

@@ -69,7 +69,9 @@ class Batches:
 
     def __len__(self) -> int:
         full, rest = divmod(self._rows, self._batch_size)
-        return full + (rest > 0 and self._last != "drop")
+        if rest and self._last != "drop":
+            return full + 1
+        return full
 
     def __iter__(self) -> Iterator[collections.OrderedDict[str, Array]]:
         order, size = self._next_order(), self._batch_size
@@ -99,10 +101,13 @@ class Batches:
         return _joined(datasets)
 
     def _next_order(self) -> Array:
-        rows = self._rows
-        order = self._random.permutation(rows) if self._shuffle else np.arange(rows)
+        if self._shuffle:
+            order = self._random.permutation(self._rows)
+        else:
+            order = np.arange(self._rows)
         if self._last == "keep":
             return order
+        # resize cuts a longer order short, and repeats the start of a shorter one.
         return np.resize(order, len(self) * self._batch_size)
 
     def _take(self, rows: Array) -> collections.OrderedDict[str, Array]:

@@ -1,9 +1,9 @@
-"""Checks and limits that the data tools share."""
+"""Checks, limits and helpers for messages, which the data tools share."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,21 @@ def aligned_arrays(
     return arrays
 
 
-def plain_name(name: str) -> str:
+def name_key(name: str) -> str:
     """Return a name as it is compared: case, spaces, _ and - make no difference."""
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def some(items: Iterable[object], most: int = 12) -> str:
+    """List items with commas, leaving out the middle of a long list."""
+    texts = list(map(str, items))
+    if len(texts) > most:
+        texts[most - 3 : -2] = ["…"]
+    return ", ".join(texts)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 row" or "2,000 rows"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"

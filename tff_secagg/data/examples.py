@@ -96,6 +96,7 @@ class Examples:
         return collections.OrderedDict(x=self.x, y=self.y)
 
     def _with(self, preprocessing: Preprocessing | None, summary: str) -> Examples:
+        """Set the two attributes that the constructor does not take."""
         checks.store(self, preprocessing=preprocessing, summary=summary)
         return self
 
@@ -164,7 +165,7 @@ def held_out_split(
             y = np.zeros(len(next(iter(arrays.values()))))
         elif y.dtype == object:
             y = np.unique(y.astype(np.dtypes.StringDType()), return_inverse=True)[1]
-        test = _some(_draw_stratified(y, fraction, seed), y)
+        test = _require_some(_draw_stratified(y, fraction, seed), y)
         return (
             collections.OrderedDict((n, array[~test]) for n, array in arrays.items()),
             collections.OrderedDict((n, array[test]) for n, array in arrays.items()),
@@ -179,25 +180,29 @@ def split_examples(
     held_out, groups = examples.held_out, strata(examples)
     if held_out is None:
         held_out = _draw_stratified(groups, fraction, seed)
-    held_out = _some(held_out.astype(bool), groups)
-    fitted, x = examples.preprocessing, examples.x
+    held_out = _require_some(held_out.astype(bool), groups)
+    fitted, x, columns = examples.preprocessing, examples.x, examples.columns
     if fitted is not None:
-        fitted, x = fitted._refit(x, held_out == fit_test)
+        fitted, x = fitted._refit(x, held_out if fit_test else ~held_out)
+        columns = fitted.features
 
     def take(rows: Array) -> Examples:
+        clients = examples.clients
+        if clients is not None:
+            clients = clients[rows]
         return dataclasses.replace(
             examples,
             x=x[rows],
             y=examples.y[rows],
-            clients=None if examples.clients is None else examples.clients[rows],
-            columns=examples.columns if fitted is None else fitted.features,
+            clients=clients,
+            columns=columns,
             held_out=None,
         )._with(fitted, examples.summary)
 
     return take(~held_out), take(held_out)
 
 
-def _some(held_out: Array, labels: Array) -> Array:
+def _require_some(held_out: Array, labels: Array) -> Array:
     if not held_out.any():
         raise InputError(
             f"{len(labels)} examples of {len(np.unique(labels))} classes are too few "
@@ -207,6 +212,7 @@ def _some(held_out: Array, labels: Array) -> Array:
 
 
 def _draw_stratified(labels: Array, fraction: float, seed: Seed) -> Array:
+    """Return which rows are held out. The first row drawn of each class never is."""
     order = generator(seed).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     first_of_class = np.unique(labels[order], return_index=True)[1]
@@ -214,5 +220,6 @@ def _draw_stratified(labels: Array, fraction: float, seed: Seed) -> Array:
     count = min(max(round(fraction * len(labels)), 1), len(spare))
     held_out = np.zeros(len(labels), bool)
     # Even steps through rows sorted by class take each class in proportion.
-    held_out[spare[(2 * np.arange(count) + 1) * len(spare) // max(2 * count, 1)]] = True
+    midpoints = (2 * np.arange(count) + 1) * len(spare) // max(2 * count, 1)
+    held_out[spare[midpoints]] = True
     return held_out

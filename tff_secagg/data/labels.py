@@ -70,7 +70,9 @@ def _whole_numbers(
     def class_of(name: str) -> str:
         # Beside 7, "007" is a code of its own, and beside 1, "1,000" may be a thousand.
         own = re.match(r"0\d", name) or EITHER_WAY.fullmatch(name)
-        return name if own and spellings[numbers[name]] > 1 else str(int(numbers[name]))
+        if own and spellings[numbers[name]] > 1:
+            return name
+        return str(int(numbers[name]))
 
     values = {class_of(name): number for name, number in numbers.items()}
     return list(map(class_of, names)), sorted(values, key=lambda c: (values[c], c))
@@ -106,7 +108,9 @@ def class_positions(labels: Array, classes: Sequence[str]) -> Array:
 def category_name(cell: str) -> str:
     """Return a category as it is compared, or "" if it is missing."""
     name = _tidy(cell)
-    return "" if name in MISSING else _WHOLE_FLOAT.sub(r"\1", name)
+    if name in MISSING:
+        return ""
+    return _WHOLE_FLOAT.sub(r"\1", name)
 
 
 def client_names(values: Array, place: Callable[[int], str]) -> Array:
@@ -132,19 +136,23 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     It numbers the classes of stored runs, so it cannot change. Libraries for natural
     sorting put accented letters elsewhere.
     """
-    parts = re.split(r"(\d{1,30})", name.casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+    parts: list[str | int] = list(re.split(r"(\d{1,30})", name.casefold()))
+    parts[1::2] = map(int, parts[1::2])  # Text and digits alternate.
+    return parts, name
 
 
 def _distinct(
     values: Array, place: Callable[[int], str], what: str
 ) -> tuple[list[str], list[int], Array]:
+    """Return the distinct values, the first row of each, and each row's position."""
     if values.dtype == object:  # Hashing is far quicker than sorting Python's strings.
-        seen: dict[object, int] = {}
-        values_seen = [seen.setdefault(value, len(seen)) for value in values]
-        _, first_rows, codes = np.unique(values_seen, True, True)
+        listed = values.tolist()
+        positions = {value: at for at, value in enumerate(dict.fromkeys(listed))}
+        codes = np.fromiter(map(positions.__getitem__, listed), np.intp, len(listed))
+        first_rows = np.full(len(positions), len(listed))
+        np.minimum.at(first_rows, codes, np.arange(len(listed)))
     else:
-        _, first_rows, codes = np.unique(values, True, True)
+        _, first_rows, codes = np.unique(values, return_index=True, return_inverse=True)
     distinct = values[first_rows]
     names = [_tidy(value) for value in distinct]
     missing = [r for r, n in zip(first_rows, names, strict=True) if n in MISSING]
@@ -154,13 +162,16 @@ def _distinct(
 
 
 def _tidy(value: object) -> str:
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    """Return text with composed accents and single spaces."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return " ".join(unicodedata.normalize("NFC", str(value)).split())
 
 
 def warn_of_case(
     names: list[str], first_rows: list[int], place: Callable[[int], str]
 ) -> None:
+    """Warn of the first two names that differ only in letter case."""
     # Not an error: in letter recognition, "a" and "A" are two classes.
     seen: dict[str, str] = {}
     for name, row in zip(names, first_rows, strict=True):

@@ -1,4 +1,4 @@
-"""The way in for users' data: tells the formats apart."""
+"""`load` tells the formats apart, and hands each to its module in ``formats/``."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tff_secagg.data import array_files, leaf
 from tff_secagg.data.examples import Examples, check_task
+from tff_secagg.data.formats import arrays, leaf
 from tff_secagg.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,7 +54,8 @@ def load(
             that there is none, and calls them "1", "2" and so on. By default it is the
             first full row.
         separator: The character between cells, if not the one that the rows suggest.
-        encoding: The text's, if not UTF-8, UTF-16 or Windows-1252.
+        encoding: The text's, unless it is UTF-8 or Windows-1252, or starts with a
+            byte-order mark.
         categorical: Columns whose values are categories, whatever they look like.
         keep: Columns to use although they look like identifiers or free text, or
             ``True`` for all.
@@ -92,26 +93,29 @@ def load(
         if path.is_dir():
             what = f"{path} is a folder, and IDX files have no columns"
             _refuse(what, **columns, **for_tables, encoding=encoding)
-            return array_files.load_idx(path, task)
+            return arrays.load_idx(path, task)
         if path.suffix.lower() == ".npz":
             _refuse(f"{path} holds arrays", **for_tables, encoding=encoding)
-            return array_files.load_npz(path, label, client, ignore, task)
+            return arrays.load_npz(path, label, client, ignore, task)
         if path.suffix.lower() in _SPREADSHEETS:
             raise InputError(f"{path} is a workbook. Save the sheet as CSV.")
         if "ubyte" in path.name:
             raise InputError(f"{path} is one IDX file. Give the folder that holds it.")
 
     # These import pandas, which is slow.
-    from tff_secagg.data.table_files import open_table
-    from tff_secagg.data.tables import table_examples
+    from tff_secagg.data.formats.table import table_examples, text_columns
+    from tff_secagg.data.tables.files import open_table
 
-    table = open_table(path, header, separator, encoding)
+    as_text = text_columns(label, client, categorical)
+    table = open_table(path, header, separator, encoding, as_text)
+    if keep is True:
+        kept = list(table.columns)
     return table_examples(
         table,
         label=label,
         client=client,
         ignore=ignore,
-        keep=list(table.columns) if keep is True else kept,
+        keep=kept,
         categorical=categorical,
         decimal=decimal,
         task=task,
@@ -126,10 +130,14 @@ def is_table(path: Path) -> bool:
 
 
 def _names(given: Sequence[str]) -> list[str]:
-    return [given] if isinstance(given, str | int) else list(given)
+    """Take one name for a list of one."""
+    if isinstance(given, str | int):
+        return [given]
+    return list(given)
 
 
 def _refuse(what: str, **options: object) -> None:
+    """Refuse the options that do not apply to a format, if they were given."""
     for name, value in options.items():
         if value not in (None, "", []):
             raise InputError(f"{what}, so leave `{name}=` out.")

@@ -81,9 +81,10 @@ def partition_dirichlet(
         raise InputError(f"alpha must be positive and finite, not {alpha}.")
     arrays, random = _arrays(examples), generator(seed)
     order, clients = _shuffled(arrays, clients, random)
-    labels = _labels(
-        {"y": strata(examples)} if isinstance(examples, Examples) else arrays
-    )[order]
+    if isinstance(examples, Examples):
+        labels = _labels({"y": strata(examples)})[order]
+    else:
+        labels = _labels(arrays)[order]
     owners = np.empty(len(order), int)
     for label in range(labels.max() + 1):
         rows = np.flatnonzero(labels == label)
@@ -128,8 +129,8 @@ def partition_shards(
         raise InputError(f"{len(order)} rows are too few for {count} shards.")
     by_label = order[np.argsort(_labels(arrays)[order], kind="stable")]
     shards = np.array_split(by_label, count)
-    hands = random.permutation(count).reshape(clients, -1)
-    groups = [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+    dealt = random.permutation(count).reshape(clients, -1)
+    groups = [np.concatenate([shards[shard] for shard in own]) for own in dealt]
     return _numbered(arrays, [random.permutation(rows) for rows in groups])
 
 
@@ -195,6 +196,7 @@ def _shuffled(
 
 
 def _group(owners: Array, clients: int) -> list[Array]:
+    """Return the positions of each client's rows."""
     ends = np.cumsum(np.bincount(owners, minlength=clients))
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])
 

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 from tff_secagg.data.checks import MAX_VALUES, Array
-from tff_secagg.data.table import Table
-from tff_secagg.data.table_columns import Columns
-from tff_secagg.data.table_files import open_table
+from tff_secagg.data.tables.columns import Columns
+from tff_secagg.data.tables.files import open_table
+from tff_secagg.data.tables.table import Table
 from tff_secagg.errors import InputError
 from tff_secagg.support.atomic import write_bytes
 
@@ -33,20 +33,28 @@ class _Numbers:
     @classmethod
     def fit(cls, name: str, values: Array) -> _Numbers:
         present = values[~np.isnan(values)].astype(np.float32)
-        mean = float(present.mean(dtype=np.float64)) if len(present) else 0.0
-        return cls(name, mean, len(present) < len(values))
+        mean = 0.0
+        if len(present):
+            mean = float(present.mean(dtype=np.float64))
+        return cls(name, mean, flagged=len(present) < len(values))
 
     @property
     def features(self) -> list[str]:
-        return [self.name, f"{self.name} is missing"][: 1 + self.flagged]
+        if self.flagged:
+            return [self.name, f"{self.name} is missing"]
+        return [self.name]
 
     def encode(self, values: Array) -> Array:
         missing = np.isnan(values)
         filled = np.where(missing, self.mean, values)
-        return np.stack([filled, missing][: 1 + self.flagged], 1)
+        if self.flagged:
+            return np.column_stack([filled, missing])
+        return filled[:, None]
 
     def decode(self, x: Array) -> Array:
-        return np.where(x[:, -1] > 0, np.nan, x[:, 0]) if self.flagged else x[:, 0]
+        if self.flagged:
+            return np.where(x[:, 1] > 0, np.nan, x[:, 0])
+        return x[:, 0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,19 +158,23 @@ class Preprocessing:
         Raises:
             InputError: A column is absent, or holds text where it had numbers.
         """
-        return self._apply(open_table(table, header, separator, encoding), decimal)
+        categorical = [c.name for c in self._columns if isinstance(c, _Categories)]
+        cells = open_table(table, header, separator, encoding, as_text=categorical)
+        return self._apply(cells, decimal)
 
     def _apply(self, cells: Table, decimal: str | None) -> Array:
         reader = Columns(cells)
         found = {c.name: cells.find(c.name, "its own name") for c in self._columns}
         numeric = [found[name] for name in self._numeric]
         numbers = reader.numbers(numeric, decimal)
-        return self._encode(
-            {
-                name: numbers[there] if there in numbers else reader.categories(there)
-                for name, there in found.items()
-            }
-        )
+        cells.load_text(there for there in found.values() if there not in numbers)
+        raw = {}
+        for name, there in found.items():
+            if there in numbers:
+                raw[name] = numbers[there]
+            else:
+                raw[name] = reader.categories(there)
+        return self._encode(raw)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save it as JSON."""
@@ -180,13 +192,16 @@ class Preprocessing:
         try:
             content = json.loads(Path(path).expanduser().read_bytes())
             if (version := content["format"]) == FORMAT:
-                columns = tuple(
-                    _Categories(str(c["name"]), [str(name) for name in c["categories"]])
-                    if "categories" in c
-                    else _Numbers(str(c["name"]), float(c["mean"]), bool(c["flagged"]))
-                    for c in content["columns"]
-                )
-                return cls(columns, tuple(content["classes"]))
+                columns: list[_Numbers | _Categories] = []
+                for saved in content["columns"]:
+                    name = str(saved["name"])
+                    if "categories" in saved:
+                        categories = list(map(str, saved["categories"]))
+                        columns.append(_Categories(name, categories))
+                    else:
+                        mean, flagged = float(saved["mean"]), bool(saved["flagged"])
+                        columns.append(_Numbers(name, mean, flagged))
+                return cls(tuple(columns), tuple(content["classes"]))
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{path} is damaged, or holds no preprocessing.") from None
         raise InputError(f"{path} has format {version}. Upgrade tff_secagg to read it.")
@@ -194,10 +209,12 @@ class Preprocessing:
     @classmethod
     def _fit(cls, raw: Mapping[str, Array], classes: tuple[str, ...]) -> Preprocessing:
         """Fit to columns of floats, with NaN for gaps, or of text, with ""."""
-        columns = (
-            (_Categories if values.dtype == object else _Numbers).fit(name, values)
-            for name, values in raw.items()
-        )
+        columns: list[_Numbers | _Categories] = []
+        for name, values in raw.items():
+            if values.dtype == object:
+                columns.append(_Categories.fit(name, values))
+            else:
+                columns.append(_Numbers.fit(name, values))
         return cls(tuple(columns), classes)
 
     def _encode(self, raw: Mapping[str, Array]) -> Array:
@@ -215,7 +232,7 @@ class Preprocessing:
         return x
 
     def _refit(self, x: Array, rows: Array) -> tuple[Preprocessing, Array]:
-        """Fit anew to some of the rows that this one made, and encode them all."""
+        """Decode ``x``, fit a new preprocessing to ``rows``, and encode all again."""
         raw = {
             column.name: column.decode(part)
             for column, part in zip(self._columns, self._parts(x), strict=True)
@@ -224,5 +241,6 @@ class Preprocessing:
         return fitted, fitted._encode(raw)
 
     def _parts(self, x: Array) -> list[Array]:
+        """Return each column's features, as views of ``x``."""
         ends = np.cumsum([len(column.features) for column in self._columns])
         return np.split(x, ends[:-1], axis=1)

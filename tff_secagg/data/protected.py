@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tff_secagg.data import row_draws
-from tff_secagg.data.array_files import DIVIDED
 from tff_secagg.data.checks import Array
 from tff_secagg.data.examples import Examples
+from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.data.labels import class_positions, encode_labels, natural_order
 from tff_secagg.data.loaders import is_table, load
 from tff_secagg.errors import InputError

@@ -1,4 +1,9 @@
-"""The tables' part of `protected.py`, which explains the rule."""
+"""Loads a table for a private run, by the rule that `protected.py` explains.
+
+Two things are normally found from a whole file: its decimal mark and its encoding.
+Where one protected row could change either of them, and so change how the other rows
+are read, the file is refused until the user names it.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_secagg.data import row_draws, table_numbers
-from tff_secagg.data.checks import Array, plain_name
+from tff_secagg.data import row_draws
+from tff_secagg.data.checks import Array, name_key
 from tff_secagg.data.examples import Examples
+from tff_secagg.data.formats.table import (
+    client_column,
+    label_column,
+    table_examples,
+    text_columns,
+)
 from tff_secagg.data.labels import category_name, class_positions, client_names
 from tff_secagg.data.protected import (
     NO_PUBLIC_ROWS,
@@ -19,10 +30,11 @@ from tff_secagg.data.protected import (
     ProtectedData,
     Reading,
 )
-from tff_secagg.data.table import Table
-from tff_secagg.data.table_columns import Columns
-from tff_secagg.data.table_files import open_table
-from tff_secagg.data.tables import client_column, label_column, table_examples
+from tff_secagg.data.tables.columns import Columns
+from tff_secagg.data.tables.files import open_table
+from tff_secagg.data.tables.layout import usual_mark
+from tff_secagg.data.tables.numbers import parse_numbers
+from tff_secagg.data.tables.table import Table
 from tff_secagg.errors import InputError
 
 
@@ -33,25 +45,24 @@ def load_protected_table(
     if declaration.file is None and declaration.share is None:
         raise InputError(NO_PUBLIC_ROWS)
     layout = reading.header, reading.separator, reading.encoding
-    table = open_table(path, *layout)
+    as_text = text_columns(reading.label, reading.client, reading.categorical)
+    table = open_table(path, *layout, as_text)
     if reading.encoding is None:
         _refuse_mixed_encodings(table)
-    label, client = (
-        label_column(table, reading.label),
-        client_column(table, reading.client),
-    )
+    label = label_column(table, reading.label)
+    client = client_column(table, reading.client)
     unused = {table.find(name, "`ignore=`") for name in reading.ignore}
     clients = None
     if client is not None:
         unused.add(client)
         place = functools.partial(table.place, client)
-        clients = client_names(np.array(table.cells(client), object), place)
+        clients = client_names(table.cells(client), place)
     features = [name for name in table.columns if name not in {label, *unused}]
 
     if declaration.file is not None:
-        public_table = open_table(declaration.file, *layout)
+        public_table = open_table(declaration.file, *layout, as_text)
         for name in features:
-            if plain_name(name) not in map(plain_name, public_table.columns):
+            if name_key(name) not in map(name_key, public_table.columns):
                 raise InputError(
                     f"{declaration.file} has no column {name!r}, so nothing public "
                     "says how to read it. Add it there, or leave it out with `ignore=`."
@@ -59,8 +70,9 @@ def load_protected_table(
     else:
         is_public = declaration.public_rows(clients, _keys(table, features, label))
         # What was parsed of whole columns must not decide how the public part is read.
-        public_table = dataclasses.replace(table, plain={}).take(is_public)
-        table = table.take(~is_public)
+        public_table = dataclasses.replace(table, parsed={})
+        public_table = public_table.take(np.flatnonzero(is_public))
+        table = table.take(np.flatnonzero(~is_public))
         if clients is not None:
             clients = clients[~is_public]
     public = _public_examples(public_table, label, unused, reading)
@@ -73,7 +85,7 @@ def load_protected_table(
     mark = reading.decimal or _decimal_mark(table, public_table, numeric)
     x = preprocessing._apply(table, mark)
     if public.classes:
-        y = class_positions(np.array(table.cells(label), object), public.classes)
+        y = class_positions(table.cells(label), public.classes)
         usable = y >= 0
     else:
         y = Columns(table).numbers([label], mark)[label]
@@ -100,14 +112,15 @@ def _public_examples(
 
 
 def _keys(table: Table, features: Sequence[str], label: str) -> row_draws.Keys:
-    """Spell each row in one way, however its file was saved."""
-    spelled = functools.cache(_plainly)
+    """Return a key for each row that is the same however the file was saved."""
+    table.load_text(features)
+    spelled = functools.cache(_canonical)
     columns = [map(spelled, table.cells(name)) for name in sorted(features)]
     rows = ("\0".join(cells).encode() for cells in zip(*columns, strict=True))
     return row_draws.numbered(rows, map(spelled, table.cells(label)))
 
 
-def _plainly(cell: str) -> str:
+def _canonical(cell: str) -> str:
     name = category_name(cell)
     try:
         return repr(float(name.replace(",", ".")))
@@ -123,15 +136,16 @@ def _decimal_mark(table: Table, public: Table, names: Sequence[str]) -> str:
         return Columns(one).decimal_mark(columns)
 
     found = mark_of(table)
-    expected = table_numbers.usual_mark(table)
+    expected = usual_mark(table.separator)
     if table.separator == public.separator:
         expected = mark_of(public)
     if found == expected:
         return found
-    for name in names:
-        column = table.find(name, "its own name")
+    columns = [table.find(name, "its own name") for name in names]
+    table.load_text(columns)
+    for column in columns:
         cells = table.cells(column)
-        one, other = (table_numbers.parse_numbers(cells, m) for m in (found, expected))
+        one, other = (parse_numbers(cells, m) for m in (found, expected))
         differs: Array = np.isfinite(one) & np.isfinite(other) & (one != other)
         if differs.any():
             row = int(differs.argmax())
@@ -145,10 +159,15 @@ def _decimal_mark(table: Table, public: Table, names: Sequence[str]) -> str:
 
 def _refuse_mixed_encodings(table: Table) -> None:
     """One row that is not UTF-8 must not change how all the others are read."""
-    for name, column in table.columns.items():
-        if not isinstance(column, str) or column.isascii():
-            continue
-        for row, cell in enumerate(table.cells(name)):
+    if str(table.encoding).startswith("utf"):
+        return
+    if table.encoding != "cp1252":  # Any other encoding was guessed from all the rows.
+        raise InputError(
+            f"{table.source} is in neither UTF-8 nor Windows-1252. Save the file in "
+            "one encoding, or name it with `encoding=`."
+        )
+    for name, cells in table.text.items():  # The columns of numbers are all ASCII.
+        for row, cell in enumerate(cells.tolist()):
             if not cell.isascii() and _is_misread_utf_8(cell):
                 raise InputError(
                     f"{table.place(name, row)}: this cell seems to be UTF-8, and "

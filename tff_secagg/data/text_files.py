@@ -17,10 +17,9 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
     """Return the text and the name of its encoding."""
     with path.open("rb") as file:
         gzipped = file.peek(2).startswith(b"\x1f\x8b")
+        stream = gzip.GzipFile(fileobj=file) if gzipped else file
         try:
-            content = (gzip.GzipFile(fileobj=file) if gzipped else file).read(
-                MAX_TEXT_BYTES + 1
-            )
+            content = stream.read(MAX_TEXT_BYTES + 1)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise InputError(f"{path} is truncated or damaged.") from None
     if len(content) > MAX_TEXT_BYTES:
@@ -31,10 +30,10 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
     try:
         text, encoding = decode(content, encoding)
     except UnicodeError:
-        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        tried = encoding or "UTF-8 or Windows-1252"
         raise InputError(
-            f"{path} is not a text file in {tried}. Name its encoding, such as cp1251 "
-            "or gbk, with `encoding=`."
+            f"{path} is not a text file in {tried}. Name its encoding, such as cp1251, "
+            "gbk or utf-16-le, with `encoding=`."
         ) from None
     except (LookupError, TypeError):
         raise InputError(

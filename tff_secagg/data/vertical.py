@@ -63,7 +63,9 @@ def vertical_split(
 
     if not _is_stream(array):
         return split(array)
-    return map(split, array) if isinstance(array, Iterator) else _Stream(array, split)
+    if isinstance(array, Iterator):
+        return map(split, array)
+    return _Stream(array, split)
 
 
 class _Stream:
@@ -94,6 +96,7 @@ def _is_stream(source: object) -> bool:
 
 
 def _owned_columns(owners: Owners) -> dict[str, Sequence[str | int] | None]:
+    """Map each owner to the columns that it asks for, or to None for an equal slice."""
     if isinstance(owners, str):
         owners = [owners]
     if not isinstance(owners, Iterable):
@@ -104,7 +107,9 @@ def _owned_columns(owners: Owners) -> dict[str, Sequence[str | int] | None]:
         raise InputError("There must be at least one owner.")
     if len(set(names)) < len(names):
         raise InputError(f"An owner is repeated in {names}.")
-    return dict(owners) if isinstance(owners, Mapping) else dict.fromkeys(names)
+    if isinstance(owners, Mapping):
+        return dict(owners)
+    return dict.fromkeys(names)
 
 
 def _unpack(
@@ -112,8 +117,9 @@ def _unpack(
 ) -> tuple[Array, Sequence[str], ArrayLike | None]:
     """Return the features, their names if they have any, and the labels or None."""
     if isinstance(batch, Examples):
-        fitted = batch.preprocessing
-        return batch.x, fitted._sources if fitted else batch.columns or (), batch.y
+        if batch.preprocessing:
+            return batch.x, batch.preprocessing._sources, batch.y
+        return batch.x, batch.columns or (), batch.y
     if isinstance(batch, tuple) and len(batch) == 2:
         features, names, _ = _unpack(batch[0], None)
         return features, names, batch[1]
@@ -126,7 +132,9 @@ def _unpack(
         label = _usual_label(columns)
     elif label not in columns:
         raise InputError(f"There is no label {label!r} among {list(columns)}.")
-    labels = None if label is None else columns.pop(label)
+    labels = None
+    if label is not None:
+        labels = columns.pop(label)
     arrays = list(columns.values())
     if len(arrays) == 1 and arrays[0].ndim > 1:
         return arrays[0], (), labels
@@ -146,7 +154,11 @@ def _usual_label(columns: Mapping[str, Array]) -> str | None:
     flat = [name for name, array in columns.items() if array.ndim == 1]
     if len(columns) != 2 or len(flat) == 2:  # In a table, "y" may be a coordinate.
         return None
-    return next(iter(flat), "y" if "y" in columns else None)
+    if flat:
+        return flat[0]
+    if "y" in columns:
+        return "y"
+    return None
 
 
 def _cut(

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import charset_normalizer
-
 from tff_secagg.errors import InputError
-
-# Left to choose among all encodings, the library misreads short files.
-_USUAL = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def decode(content: bytes, encoding: str | None = None) -> tuple[str, str]:
     """Return the text, with lines ending in \\n, and the name of its encoding.
 
+    Without ``encoding``, Beautiful Soup follows a byte-order mark, or else tries UTF-8
+    and then Windows-1252. It guesses only for bytes that are neither.
+
     Raises:
-        UnicodeError: The bytes are not text in that encoding, or in any usual one.
+        UnicodeError: The bytes are not text, or not in the encoding that was given.
         LookupError: There is no such encoding.
     """
     if encoding is None:
-        encoding = "utf_8" if _is_utf_8(content) else _detect(content)
-    text = content.decode(encoding)
-    if "\0" in text:
+        from bs4 import UnicodeDammit  # Slow to import.
+
+        decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+        text, encoding = decoded.unicode_markup or "", str(decoded.original_encoding)
+        if text and decoded.contains_replacement_characters:
+            raise UnicodeError
+    else:
+        text = content.decode(encoding)
+    if "\0" in text:  # A binary file.
         raise UnicodeError
-    text = text.strip("\ufeff\x1a")  # Marks of a file's start and, in DOS, of its end.
+    text = text.strip("\ufeff\x1a")  # A byte-order mark, and DOS's end-of-file mark.
     return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
 
 
@@ -36,15 +40,3 @@ def decode_text(content: bytes, path: Path) -> str:
         raise InputError(
             f"{path} is not a text file, or is damaged. Save it as UTF-8."
         ) from None
-
-
-def _is_utf_8(content: bytes) -> bool:
-    # The detector takes valid UTF-8 with symbols such as "−" or "€" for Windows-1252.
-    return b"\0" not in content and content.decode(errors="ignore").encode() == content
-
-
-def _detect(content: bytes) -> str:
-    match = charset_normalizer.from_bytes(content, cp_isolation=_USUAL).best()
-    if match is None:
-        raise UnicodeError
-    return match.encoding

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tff_secagg import data
 from tff_secagg.data import protected
-from tff_secagg.data.checks import LeftOutWarning
+from tff_secagg.data.checks import LeftOutWarning, counted, some
 from tff_secagg.data.examples import split_examples
 from tff_secagg.data.loaders import is_table
 from tff_secagg.errors import InputError
@@ -125,8 +125,6 @@ def _declared(args: argparse.Namespace) -> Rows:
 
 def _describe(public: data.Examples, *, private: bool) -> str:
     """Say how the rows are read, with nothing that depends on the protected ones."""
-    from tff_secagg.data.table import counted, some
-
     lines = [
         f"Fitted to {counted(len(public), 'public row')}, which give the scores too"
     ]

@@ -23,8 +23,8 @@ from tff_secagg.bridge import process_wide
 from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.cli.train.objective import Binary, Classes, Objective, Target
 from tff_secagg.data import Examples
-from tff_secagg.data.array_files import DIVIDED
 from tff_secagg.data.checks import Array
+from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.errors import InputError
 from tff_secagg.processes.checks import check_usual_training
 from tff_secagg.processes.local import LocalModel

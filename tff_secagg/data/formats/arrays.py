@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_secagg.data.checks import MAX_VALUES, Array, plain_name
+from tff_secagg.data.checks import MAX_VALUES, Array, name_key
 from tff_secagg.data.examples import Examples
 from tff_secagg.data.labels import client_names, encode_labels
 from tff_secagg.errors import InputError
@@ -41,15 +41,16 @@ def load_npz(
     parts: dict[str, dict[str, Array]] = {"train": {}, "test": {}}
     for name, array in arrays.items():
         part, role = _part_and_role(name)
-        if {plain_name(name), role}.isdisjoint(map(plain_name, ignore)):
+        if {name_key(name), role}.isdisjoint(map(name_key, ignore)):
             if role in parts[part]:
                 raise InputError(f"{path}: {name!r} repeats another of {listed}.")
             parts[part][role] = array
     train, test = parts["train"], parts["test"]
 
     def find(what: str, roles: Sequence[str], given: str | None = None) -> str | None:
-        wanted = [_part_and_role(given)[1]] if given else roles
-        found = [role for role in wanted if role in train]
+        if given:
+            roles = [_part_and_role(given)[1]]
+        found = [role for role in roles if role in train]
         if len(found) > 1:
             raise InputError(
                 f"{path}: {' and '.join(found)} could each be the {what}. Leave one "
@@ -57,28 +58,31 @@ def load_npz(
             )
         if given and not found:
             raise InputError(f"{path} has no array {given!r}. It has: {listed}.")
-        return found[0] if found else None
+        return next(iter(found), None)
 
     y, clients = find("labels", _LABELS, label), find("clients", _CLIENTS, client)
     if y is None:
         raise InputError(f"{path}: name the labels with `label=`. It has: {listed}.")
     others = [role for role in train if role not in (y, clients)]
-    x = others[0] if len(others) == 1 else find("features", _FEATURES)
+    x = next(iter(others), None)
+    if len(others) != 1:
+        x = find("features", _FEATURES)
     if x is None or x in (y, clients):
         raise InputError(f"{path}: call the array of features x. It has: {listed}.")
     if (x in test) != (y in test):
         raise InputError(f"{path}: the test part needs both {x} and {y}: {listed}.")
     pairs = [(part[x], part[y]) for part in (train, test) if x in part]
-    return array_examples(path, pairs, train[clients] if clients else None, task)
+    return array_examples(path, pairs, train.get(clients or ""), task)
 
 
 def _part_and_role(name: str) -> tuple[str, str]:
-    plain = plain_name(name)
+    """Split a name such as "x_test" into its part, "test", and its role, "x"."""
+    key = name_key(name)
     for part in ("train", "test"):
-        role = plain.removeprefix(part).removesuffix(part)
-        if role and role != plain:
+        role = key.removeprefix(part).removesuffix(part)
+        if role and role != key:
             return part, role
-    return "train", plain
+    return "train", key
 
 
 def load_idx(folder: Path, task: str | None) -> Examples:
@@ -106,6 +110,7 @@ def load_idx(folder: Path, task: str | None) -> Examples:
 
 
 def _read_idx(path: Path, room: int) -> Array:
+    """Read one file, unless its header promises more than ``room`` values."""
     with path.open("rb") as file:
         gzipped = file.read(2) == b"\x1f\x8b"  # Browsers unpack but keep the name.
     try:
@@ -151,8 +156,9 @@ def array_examples(
     trained = len(pairs[0][0])
 
     def place(row: int) -> str:
-        where = f"row {row}" if row < trained else f"test row {row - trained}"
-        return f"{path}, {where} (counting from 0)"
+        if row < trained:
+            return f"{path}, row {row} (counting from 0)"
+        return f"{path}, test row {row - trained} (counting from 0)"
 
     x = np.concatenate([_as_features(path, x) for x, _ in pairs])
     finite = np.isfinite(x).reshape(len(x), -1)
@@ -162,7 +168,8 @@ def array_examples(
     classes: tuple[str, ...] = ()
     if task == "regression":
         y = np.concatenate([_as_targets(path, y) for _, y in pairs])
-        for bad in np.flatnonzero(~np.isfinite(y)).tolist():
+        if not np.isfinite(y).all():
+            bad = int(np.isfinite(y).argmin())
             raise InputError(f"{place(bad)}: the target is not a finite float32.")
     else:
         labels = np.concatenate([_as_labels(path, y) for _, y in pairs])
@@ -174,15 +181,21 @@ def array_examples(
             )
         names = client_names(clients.ravel(), place)
         clients = np.concatenate([names, np.full(len(x) - trained, "")])
-    held_out = np.arange(len(x)) >= trained if len(pairs) > 1 else None
+    held_out = None
+    if len(pairs) > 1:
+        held_out = np.arange(len(x)) >= trained
     examples = Examples(
         x, y, classes, clients, None, held_out, task or "classification"
     )
     parts = [f"Read {len(x):,} examples of shape {x.shape[1:]} from {path}"]
-    parts += [DIVIDED] if any(x.dtype == np.uint8 for x, _ in pairs) else []
-    parts += [f"{len(classes):,} classes"] if classes else []
-    parts += [] if clients is None else [f"{len(set(clients[:trained])):,} clients"]
-    parts += [] if held_out is None else [f"{len(x) - trained:,} of them to test on"]
+    if any(features.dtype == np.uint8 for features, _ in pairs):
+        parts.append(DIVIDED)
+    if classes:
+        parts.append(f"{len(classes):,} classes")
+    if clients is not None:
+        parts.append(f"{len(set(clients[:trained])):,} clients")
+    if held_out is not None:
+        parts.append(f"{len(x) - trained:,} of them to test on")
     return examples._with(None, "; ".join(parts))
 
 
@@ -203,7 +216,9 @@ def _as_features(path: Path, x: Array) -> Array:
         features = x.astype(np.float32, copy=False)
     if x.dtype == np.uint8:
         features /= 255
-    return features[:, None] if features.ndim == 1 else features
+    if features.ndim == 1:
+        return features[:, None]
+    return features
 
 
 def _as_labels(path: Path, y: Array) -> Array:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_secagg.data.array_files import array_examples
 from tff_secagg.data.checks import MAX_VALUES, Array
 from tff_secagg.data.examples import Examples
+from tff_secagg.data.formats.arrays import array_examples
 from tff_secagg.data.text_files import read_text
 from tff_secagg.errors import InputError
 
@@ -18,12 +18,17 @@ from tff_secagg.errors import InputError
 def leaf_files(path: Path) -> list[list[Path]]:
     """Return the files to train on and, if any, to test on. [] if there are none."""
     if not path.is_dir():
-        return [[path]] if path.name.lower().endswith((".json", ".json.gz")) else []
+        if path.name.lower().endswith((".json", ".json.gz")):
+            return [[path]]
+        return []
     train, test, own = (
         sorted(folder.glob("[!.]*.json"))
         for folder in (path / "train", path / "test", path)
     )
-    return [files for files in ((train, test) if train else (own,)) if files]
+    parts = [own]
+    if train:
+        parts = [train, test]
+    return [files for files in parts if files]
 
 
 def load_leaf(
@@ -52,6 +57,7 @@ def load_leaf(
 
 
 def _users(path: Path, encoding: str | None) -> list[tuple[str, Array, Array]]:
+    """Return the name, features and labels of each user who has examples."""
     try:
         content = json.loads(read_text(path, encoding)[0])
     except (json.JSONDecodeError, RecursionError) as error:
@@ -70,7 +76,9 @@ def _users(path: Path, encoding: str | None) -> list[tuple[str, Array, Array]]:
         ) from None
     if sorted(names) != sorted(held):
         raise InputError(f"{path}: users does not list each one in user_data once.")
-    return [_user(path, *user) for user in listed if user[1] or user[2] or user[3]]
+    return [
+        _user(path, name, x, y, size) for name, x, y, size in listed if x or y or size
+    ]
 
 
 def _user(

@@ -5,16 +5,16 @@ from __future__ import annotations
 import collections
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from tff_secagg.data.checks import Array, LeftOutWarning, plain_name
+from tff_secagg.data.checks import Array, LeftOutWarning, counted, name_key, some
 from tff_secagg.data.examples import Examples
 from tff_secagg.data.labels import MISSING, client_names, encode_labels
 from tff_secagg.data.preprocessing import Preprocessing
-from tff_secagg.data.table import Table, counted, some
-from tff_secagg.data.table_columns import Columns, Kind, is_identifier
+from tff_secagg.data.tables.columns import Columns, Kind, is_identifier
+from tff_secagg.data.tables.table import Table
 from tff_secagg.errors import InputError
 
 _LABELS = ("label", "labels", "target", "class")
@@ -48,7 +48,9 @@ def table_examples(
         if name not in (label, client) and name not in ignored
     }
     numeric = [name for name, kind in kinds.items() if kind is Kind.NUMBERS]
-    numbers = reader.numbers(numeric + [label] * (task == "regression"), decimal)
+    if task == "regression":
+        numeric.append(label)
+    numbers = reader.numbers(numeric, decimal)
     _refuse_totals(table, label, numbers)
     raw: dict[str, Array] = {}
     for name, kind in kinds.items():
@@ -61,21 +63,21 @@ def table_examples(
         else:
             raw[name] = numbers[name]
     if not raw:
-        raise InputError(
-            f"{table.source} has no column of features. {table.listing()}"
-            + (f" Left out: {some(left_out)}; see `keep=`." if left_out else "")
-        )
+        message = f"{table.source} has no column of features. {table.listing()}"
+        if left_out:
+            message += f" Left out: {some(left_out)}; see `keep=`."
+        raise InputError(message)
 
     classes: tuple[str, ...] = ()
     if task == "regression":
         y = numbers[label].astype(np.float32)
     else:
         place = functools.partial(table.place, label)
-        y, classes = encode_labels(np.array(table.cells(label), object), place, task)
+        y, classes = encode_labels(table.cells(label), place, task)
     clients = None
     if client is not None:
         place = functools.partial(table.place, client)
-        clients = client_names(np.array(table.cells(client), object), place)
+        clients = client_names(table.cells(client), place)
     fitted = Preprocessing._fit(raw, classes)
     examples = Examples(
         fitted._encode(raw),
@@ -101,6 +103,13 @@ def table_examples(
     return examples._with(fitted, "\n  ".join(notes))
 
 
+def text_columns(
+    label: str | None, client: str | None, categorical: Sequence[str]
+) -> list[str]:
+    """Return the names of the columns whose text `table_examples` will ask for."""
+    return [*filter(None, (label, client)), *_LABELS, *_CLIENTS, *categorical]
+
+
 def label_column(table: Table, given: str | None) -> str:
     """Return the column that is named as the label, or is called like one."""
     label = _role(table, given, _LABELS, "`label=`")
@@ -112,7 +121,7 @@ def label_column(table: Table, given: str | None) -> str:
 
 
 def client_column(table: Table, given: str | None) -> str | None:
-    """Likewise for the column of clients, which a table need not have."""
+    """Return the column that names each row's client, or None if there is none."""
     return _role(table, given, _CLIENTS, "`client=`")
 
 
@@ -125,7 +134,8 @@ def _role(
 
 
 def _labelled_rows(table: Table, label: str) -> tuple[Table, list[str]]:
-    cells = table.cells(label)
+    """Return the rows that have a label, and a note on the others if there are any."""
+    cells = table.cells(label).tolist()
     if MISSING.isdisjoint(map(str.strip, set(cells))):
         return table, []
     labelled = np.array([cell.strip() not in MISSING for cell in cells])
@@ -133,33 +143,39 @@ def _labelled_rows(table: Table, label: str) -> tuple[Table, list[str]]:
         raise InputError(f"{table.source}: the label {label!r} is missing in all rows.")
     rows = table.rows[~labelled]
     note = f"{counted(len(rows), 'row')} without a label (row {some(rows, 6)})"
-    return table.take(labelled), [note]
+    return table.take(np.flatnonzero(labelled)), [note]
 
 
 def _refuse_totals(table: Table, label: str, numbers: Mapping[str, Array]) -> None:
-    """Refuse a row with a label of its own whose numbers add up all the others."""
-    terms = collections.defaultdict(list)
-    for values in numbers.values():
-        half = np.nansum(values) / 2
-        if len(rows := np.flatnonzero(np.abs(values - half) < 5e-5 * abs(half))):
-            others = np.count_nonzero(np.nan_to_num(values)) - 1
-            for row in rows.tolist() if others > 1 else ():
-                terms[row].append(others)
-    suspects = [
-        row
-        for row, counts in terms.items()
-        if 2 * len(counts) > sum(abs(values[row]) > 0 for values in numbers.values())
-        and sum(counts) > 2  # Two numbers add up to a third by chance too often.
-    ]
+    """Refuse a spreadsheet's row of totals, which has a label that no other row has."""
     labels = table.cells(label)
-    if plain_name(labels[-1]).rstrip(":") in _TOTALS:
+    suspects = _rows_that_add_up(numbers.values())
+    if name_key(labels[-1]).rstrip(":") in _TOTALS:
         suspects.append(len(labels) - 1)
     for row in suspects:
-        if labels.count(labels[row]) == 1:
+        if np.count_nonzero(labels == labels[row]) == 1:
             raise InputError(
                 f"{table.place(label, row)}: {labels[row].strip()!r} marks a row of "
                 "totals, which is not an example. Delete the row."
             )
+
+
+def _rows_that_add_up(columns: Collection[Array]) -> list[int]:
+    """Return the rows most of whose numbers are the sum of the rest of their column."""
+    terms = collections.defaultdict(list)  # For a row, how many make each of its sums.
+    for values in columns:
+        # A total is half the sum of its column, which includes it. It may be rounded.
+        half = np.nansum(values) / 2
+        rows = np.flatnonzero(np.abs(values - half) < 5e-5 * abs(half))
+        if len(rows) and (others := np.count_nonzero(np.nan_to_num(values)) - 1) > 1:
+            for row in rows.tolist():
+                terms[row].append(others)
+    return [
+        row
+        for row, counts in terms.items()
+        if 2 * len(counts) > sum(abs(values[row]) > 0 for values in columns)
+        and sum(counts) > 2  # Two numbers add up to a third by chance too often.
+    ]
 
 
 def _describe_columns(raw: Mapping[str, Array]) -> list[str]:

@@ -1,0 +1,1 @@
+"""One module for each kind of data that `load` turns into `Examples`."""

@@ -1,0 +1,82 @@
+"""Reads the numbers in a column of text.
+
+pandas reads simple numbers, such as "-1.5e3". People also write "1 234,5", "−5" and
+"yes". A column with such cells is read by `parse_numbers`, which must be told the
+decimal mark.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+import pandas as pd
+
+from tff_secagg.data.checks import Array
+from tff_secagg.data.labels import MISSING
+from tff_secagg.data.tables.table import ParsedColumn
+
+TRUTH_VALUES = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+OTHER_MARK = {".": ",", ",": "."}
+
+
+def _number_pattern(mark: str) -> re.Pattern[str]:
+    thousands = rf"[{OTHER_MARK[mark]} '’\xa0\u202f]"
+    return re.compile(
+        r"(?P<sign>[+\-−]?)"
+        rf"(?=[{mark}]?\d)"  # There is a digit before the mark, or just after it.
+        rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)"
+        rf"(?:[{mark}](?P<fraction>\d*))?"
+        r"(?P<exponent>[eE][+\-−]?\d+)?"
+    )
+
+
+NUMBER = {mark: _number_pattern(mark) for mark in OTHER_MARK}
+
+
+def is_number(cell: str) -> bool:
+    """Return whether a cell is a number with either decimal mark."""
+    cell = cell.strip()
+    return bool(NUMBER["."].fullmatch(cell) or NUMBER[","].fullmatch(cell))
+
+
+def parse_simple_numbers(cells: Array) -> ParsedColumn | None:
+    """Return the column, or None unless each cell is a simple number or missing."""
+    codes, distinct = pd.factorize(cells)
+    present = np.array([cell not in MISSING for cell in distinct.tolist()], bool)
+    numbers = distinct[present]
+    joined = "".join(numbers.tolist())
+    marks = [mark for mark in OTHER_MARK if mark in joined]
+    if len(marks) > 1:
+        return None
+    if marks == [","]:
+        numbers = np.array([cell.replace(",", ".") for cell in numbers], object)
+    values = np.full(len(distinct), np.nan)
+    try:
+        pd.to_numeric(numbers)
+        # to_numeric only judges the spelling: it loses the sign of "-0", and before
+        # pandas 3.1 the last digits of long numbers.
+        values[present] = numbers.astype(np.float64)
+    except (ValueError, OverflowError):
+        return None
+    if not np.isfinite(values[present]).all():
+        return None
+    return ParsedColumn(values[codes], next(iter(marks), None))
+
+
+def parse_numbers(cells: Array, mark: str) -> Array:
+    """Return the cells as float64: NaN where one is missing, infinity if no number."""
+    codes, distinct = pd.factorize(cells)
+    values = np.array([_parse(cell.strip(), mark) for cell in distinct.tolist()])
+    return np.asarray(values[codes])
+
+
+def _parse(cell: str, mark: str) -> float:
+    if cell in MISSING:
+        return math.nan
+    if not (match := NUMBER[mark].fullmatch(cell)):
+        return TRUTH_VALUES.get(cell.casefold(), math.inf)
+    sign, whole, fraction, exponent = match.groups("")
+    digits = "".join(filter(str.isdigit, whole))
+    return float(f"{sign}{digits}.{fraction}{exponent}".replace("−", "-"))
