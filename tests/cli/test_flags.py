@@ -1,18 +1,23 @@
-"""The table of flags, without training."""
+"""The table of options, without training."""
 
+import dataclasses
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Annotated
 
 import numpy as np
 import pytest
 
 from tff_secagg import data
-from tff_secagg.cli import _parser, main
-from tff_secagg.cli.train import command, examples, flags, settings
-from tff_secagg.cli.train.flag import Flag, count
+from tff_secagg.cli import main, train
+from tff_secagg.training import examples, job, run
+from tff_secagg.training.options import resolve
+from tff_secagg.training.options.option import Option
+from tff_secagg.training.options.table import Options
+from tff_secagg.training.options.values import count
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TABLE = str(FIXTURES / "sites.csv")
@@ -31,7 +36,7 @@ def completed(monkeypatch):
 
     def completed(*typed):
         with monkeypatch.context() as patch, pytest.raises(Completed) as stopped:
-            patch.setattr(settings, "settings_of", lambda args, stored: stop(args))
+            patch.setattr(resolve, "settings_of", lambda args, stored: stop(args))
             main(["train", "--data", TABLE, *map(str, typed)])
         return vars(stopped.value.args[0])
 
@@ -70,10 +75,20 @@ def test_defaults_follow_other_flags(completed, typed, expected):
     assert {name: args[name] for name in expected} == expected
 
 
+def test_a_job_is_prepared_without_a_command_line(capsys):
+    said = []
+    options = job.prepare({"data": TABLE, "protocol": "threshold"}, said.append).options
+    assert (options.rounds, options.servers, options.threshold) == (50, 5, 3)
+    assert said[0].startswith("Read ")
+    assert capsys.readouterr() == ("", "")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        options.rounds = 1
+
+
 def test_commands_that_start_together_get_a_folder_each(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ThreadPoolExecutor(4) as pool:
-        folders = list(pool.map(lambda _: command._new_folder().name, range(8)))
+        folders = list(pool.map(lambda _: run._new_folder().name, range(8)))
     assert sorted(folders) == [f"run-{number}" for number in range(1, 9)]
 
 
@@ -86,18 +101,21 @@ def test_an_older_run_gets_the_arrays_that_it_began_with(tmp_path, column, mark)
     values = np.array([1.125, 2.25, 3.5, 4.75]) * (1000 if mark == "," else 1)
     began = data.Examples(np.c_[:5, [*values, 1.5]], [0] * 5)
     digest = examples.digest(data.held_out_split(began))
-    args = _parser().parse_args(["train", "--data", str(tmp_path / "a.tsv")])
-    settings.complete(args, resumed=False, after_loading=False)
+    given = resolve.from_given({"data": tmp_path / "a.tsv"})
+    options = resolve.with_defaults(given, is_resumed=False)
     stored = SimpleNamespace(settings={"data_sha256": digest}, notes={})
-    rows = examples.load(args, stored)
+    rows = examples.load(options, stored)
     assert examples.digest((rows.train, rows.test)) == digest
 
 
 def test_a_new_flag_is_one_entry_and_older_runs_keep_their_value(
     completed, monkeypatch, tmp_path, capsys
 ):
-    new = Flag("--width", "units", count, default=64, before=128)
-    monkeypatch.setitem(flags.SECTIONS, "new", [new])
+    @dataclasses.dataclass(frozen=True)
+    class Wider(Options):
+        width: Annotated[int, Option("units", count, default=64, in_older_runs=128)]
+
+    monkeypatch.setattr(resolve, "Options", Wider)
     out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
     assert completed()["width"] == 64
     assert completed("--out", out, "--resume")["width"] == 128
@@ -108,6 +126,6 @@ def test_a_new_flag_is_one_entry_and_older_runs_keep_their_value(
     def stop():  # It is called once the folder has accepted the settings.
         raise Completed
 
-    monkeypatch.setattr(command, "_import_quietly", stop)
+    monkeypatch.setattr(train, "_import_quietly", stop)
     with pytest.raises(Completed):
         main([*resume, "128"])

@@ -54,6 +54,6 @@ def test_arguments_are_shown_as_the_command_s_flags(
     def fail(args):
         raise InputError(message)
 
-    monkeypatch.setattr("tff_secagg.cli.train.settings.check_limits", fail)
+    monkeypatch.setattr("tff_secagg.training.options.resolve.from_given", fail)
     assert cli.main(["train"]) == 1
     assert capsys.readouterr().err.strip().endswith(shown)

@@ -10,9 +10,9 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg import cli, data
-from tff_secagg.cli.train.model import Predictor
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.processes.local import ModelWeights
+from tff_secagg.training.models.predictor import Predictor
 
 
 @pytest.fixture

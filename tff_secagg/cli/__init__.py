@@ -7,23 +7,14 @@ Each subcommand is a module with ``add_parser(subparsers)``, which sets the defa
 from __future__ import annotations
 
 import argparse
-import importlib
 import importlib.metadata
 import os
-import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from tff_secagg.cli import cost, plot, setup, shares, train
+from tff_secagg.cli.arguments import in_terms_of_flags
 from tff_secagg.errors import SecAggError
-
-if TYPE_CHECKING:
-    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
-
-# The library names an argument as `label=`, `text=True`, `header=2` or `decimal=","`,
-# and its checks begin with the name: "bits must be".
-_ARGUMENT = re.compile(r'`(\w+)=(?:True|"?([^"`]+)"?)?`|^(\w+)(?= must be )')
-_COMMANDS = ["setup", "train", "plot", "cost", "shares"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,14 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _describe(error: Exception, args: argparse.Namespace) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
-
-    def as_flag(match: re.Match[str]) -> str:
-        name, value = match[1] or match[3], (match[2] or "").replace("False", "none")
-        if name not in args:
-            return match[0]
-        return f"--{name.replace('_', '-')} {value}".rstrip()
-
-    return _ARGUMENT.sub(as_flag, str(error))
+    return in_terms_of_flags(str(error), vars(args))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +46,6 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("tff-secagg")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
+    for command in setup, train, plot, cost, shares:
+        command.add_parser(subparsers)
     return parser

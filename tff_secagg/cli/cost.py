@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from tff_secagg.cli.network_flags import NETWORK_HELP, parse_network
+from tff_secagg.cli.arguments import Commands
 from tff_secagg.errors import InputError
 from tff_secagg.network.clock.prediction import Prediction, predict
 from tff_secagg.proofs.statement import MOST_SIDE_BITS
@@ -20,6 +20,8 @@ from tff_secagg.protocols.proven import weighted_update
 from tff_secagg.support import limits
 from tff_secagg.support.checks import whole_number
 from tff_secagg.support.text_tables import text_table
+from tff_secagg.training.network_spec import NETWORK_HELP, parse_network
+from tff_secagg.training.options.option import flag_of
 
 # The protocols' arguments that have a flag, with the type and meaning of each.
 _SETTINGS = {
@@ -47,7 +49,7 @@ _HEADERS = {
 }
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Commands) -> None:
     parser = subparsers.add_parser(
         "cost",
         help="predict the bytes, rounds of messages and neighbours of a secure sum",
@@ -83,18 +85,14 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         )
         text = f"{meaning}, for {takers}"
         if kind is bool:
-            add(_flag(setting), action="store_true", default=None, help=text)
+            add(flag_of(setting), action="store_true", default=None, help=text)
         else:
-            add(_flag(setting), type=kind, help=text)
+            add(flag_of(setting), type=kind, help=text)
     parser.set_defaults(run=run)
 
 
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
-
-
 def _defaults(setting: str) -> dict[str, object]:
-    """Maps each protocol that takes a setting to its default."""
+    """Map each protocol that takes a setting to its default."""
     return {
         name: parameters[setting].default
         for name, protocol in PROTOCOLS.items()
@@ -152,15 +150,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _protocols(args: argparse.Namespace) -> list[Protocol]:
-    names = [args.protocol] if args.protocol else PROTOCOLS
+    """Build the protocols to compare. A setting must belong to exactly one of them."""
+    names = list(PROTOCOLS)
+    if args.protocol:
+        names = [args.protocol]
     settings: dict[str, dict[str, object]] = {name: {} for name in names}
     for setting in _SETTINGS:
         if (value := getattr(args, setting)) is None:
             continue
-        takers, flag = (
-            [name for name in _defaults(setting) if name in names],
-            _flag(setting),
-        )
+        takers = [name for name in _defaults(setting) if name in names]
+        flag = flag_of(setting)
         if not takers:
             raise InputError(f"{flag} does not apply to --protocol {args.protocol}.")
         if len(takers) > 1:

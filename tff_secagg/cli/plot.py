@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tff_secagg.cli.arguments import Commands
 from tff_secagg.errors import InputError
 from tff_secagg.support.atomic import atomic_path
-
-if TYPE_CHECKING:
-    from tff_secagg.cli import Commands
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -53,8 +50,10 @@ def add_parser(subparsers: Commands) -> None:
 def _run(args: argparse.Namespace) -> int:
     from tff_secagg.experiments.plots import plot_runs
 
-    alone = len(args.runs) == 1 and args.runs[0].is_dir()
-    out = args.out or (args.runs[0] if alone else Path()) / "plot.png"
+    folder = Path()
+    if len(args.runs) == 1 and args.runs[0].is_dir():
+        folder = args.runs[0]
+    out = args.out or folder / "plot.png"
     if out.suffix.lower() not in _FORMATS:
         raise InputError(f"--out must end in one of {', '.join(_FORMATS)}: {out}")
     figure = plot_runs(args.runs, x=args.x, y=args.y)

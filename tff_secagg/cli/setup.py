@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
 from tff_secagg.bridge import install
 from tff_secagg.bridge.requirement import TFF_VERSION
-
-if TYPE_CHECKING:
-    from tff_secagg.cli import Commands
+from tff_secagg.cli.arguments import Commands
 
 
 def add_parser(subparsers: Commands) -> None:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tff_secagg.cli.arguments import Commands
 from tff_secagg.support.text import decode_text
-
-if TYPE_CHECKING:
-    from tff_secagg.cli import Commands
 
 
 def add_parser(subparsers: Commands) -> None:
@@ -110,9 +107,9 @@ def _split(args: argparse.Namespace) -> int:
         global_model=args.global_model,
         overwrite=args.overwrite,
     )
-    clamped = (
-        f"; {report.clamped:,} clamped to ±{args.clamp:g} in all" if args.clamp else ""
-    )
+    clamped = ""
+    if args.clamp:
+        clamped = f"; {report.clamped:,} clamped to ±{args.clamp:g} in all"
     print(f"Run {report.run}: {report.values:,} values in a model{clamped}.")
     for server, paths in report.shares.items():
         last = f" to {paths[-1].name}" if len(paths) > 1 else ""
@@ -143,7 +140,6 @@ def _combine(args: argparse.Namespace) -> int:
         order=_read_order(args.order),
         overwrite=args.overwrite,
     )
-    print(
-        f"Wrote {args.out}: the {'mean' if args.mean else 'sum'}, {len(layers)} layers."
-    )
+    result = "mean" if args.mean else "sum"
+    print(f"Wrote {args.out}: the {result}, {len(layers)} layers.")
     return 0

@@ -108,14 +108,12 @@ def load(
 
     as_text = text_columns(label, client, categorical)
     table = open_table(path, header, separator, encoding, as_text)
-    if keep is True:
-        kept = list(table.columns)
     return table_examples(
         table,
         label=label,
         client=client,
         ignore=ignore,
-        keep=kept,
+        keep=keep is True or kept,
         categorical=categorical,
         decimal=decimal,
         task=task,

@@ -44,7 +44,7 @@ class Reading:
     client: str | None = None
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
-    keep: Sequence[str] = ()
+    keep: Sequence[str] | bool = ()
     task: str | None = None
     header: int | None = None
     separator: str | None = None

@@ -29,7 +29,7 @@ def table_examples(
     label: str | None,
     client: str | None,
     ignore: Sequence[str],
-    keep: Sequence[str],
+    keep: Sequence[str] | bool,
     categorical: Sequence[str],
     decimal: str | None,
     task: str | None,
@@ -37,7 +37,10 @@ def table_examples(
     """Give each column its role, and encode the features."""
     label, client = label_column(table, label), client_column(table, client)
     ignored = {table.find(name, "`ignore=`") for name in ignore}
-    kept = {table.find(name, "`keep=`") for name in keep}
+    if isinstance(keep, bool):
+        kept = set(table.columns if keep else ())
+    else:
+        kept = {table.find(name, "`keep=`") for name in keep}
     categories = {table.find(name, "`categorical=`") for name in categorical}
     table, left_out = _labelled_rows(table, label)
 

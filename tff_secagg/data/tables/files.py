@@ -185,7 +185,8 @@ class _Reader:
                 na_values=dict.fromkeys(numeric, MISSING),
                 **self._exact_floats,
             )
-        return {name: frame[self.positions[name]].to_numpy() for name in types}
+        columns = {position: column.to_numpy() for position, column in frame.items()}
+        return {name: columns[self.positions[name]] for name in types}
 
     @functools.cached_property
     def _exact_floats(self) -> dict[str, str]:

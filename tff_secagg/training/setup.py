@@ -1,4 +1,4 @@
-"""What each kind of training hands to the ``train`` command."""
+"""What horizontal and vertical training each set up for ``run_experiment``."""
 
 from __future__ import annotations
 
@@ -14,16 +14,23 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Training:
-    """The arguments for ``run_experiment``, and a line that describes them."""
+class Setup:
+    """The arguments for ``run_experiment``, and what is said about them.
+
+    Attributes:
+        cohort_size: How many clients a round has, which the protocol is sized for.
+        parameters: How many values a client uploads.
+        description: What is said before the first round.
+        aggregator: Its line in the summary, where the options leave it unclear.
+    """
 
     process: Process
     clients: Clients
     evaluate: Callable[[State], Mapping[str, float]]
     cohort_size: int
-    parameters: int  # How many values a client uploads.
+    parameters: int
     description: str
     keras_model_fn: Callable[[], tf.keras.Model] | None = None
     settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     notes: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    aggregator: str = ""  # For the summary, if the flags do not make it plain.
+    aggregator: str = ""

@@ -1,19 +1,19 @@
-"""The Keras model of ``tff-secagg train``: the built-in one, or the user's own."""
+"""The Keras model of a run: the built-in one, or the user's own.
+
+TFF builds the model many times and in graphs of its own, so what is kept is a function
+that builds it. A user's model can fail in many ways, some of them only when it is saved
+after the last round. So one sample is built first, and is called, traced and saved. The
+sample's outputs also show which loss fits: logits or probabilities, for one class or
+for each.
+"""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
-import inspect
 import math
 import os
-import sys
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import tensorflow as tf
@@ -21,15 +21,15 @@ import tensorflow_federated as tff
 
 from tff_secagg.bridge import process_wide
 from tff_secagg.bridge.keras_versions import refuse_keras_3
-from tff_secagg.cli.train.objective import Binary, Classes, Objective, Target
 from tff_secagg.data import Examples
 from tff_secagg.data.checks import Array
 from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.errors import InputError
 from tff_secagg.processes.checks import check_usual_training
 from tff_secagg.processes.local import LocalModel
+from tff_secagg.training.models.objective import Binary, Classes, Objective, Target
+from tff_secagg.training.models.user_model import brief, user_model_fn
 
-_USUAL_NAMES = ("build_model", "create_model", "make_model", "model_fn", "model")
 _EVALUATION_ROWS = 512
 
 
@@ -39,17 +39,19 @@ class Predictor:
     def __init__(
         self, source: str | None, train: Examples, seed: int, standardize: bool
     ) -> None:
-        """The model gives ``train``'s scaling away, so a private run's are public."""
+        """The model reveals ``train``'s scaling, so in a private run it is public."""
         self._seed = seed
         self._scaling: dict[str, object] | None = None
         self._target: Target | None = None
         self._name = f"--model {source}"
         self.input_shape = train.x.shape[1:]
         self.takes_bytes = False
-        process_wide.reseed(
-            seed
-        )  # The user's file may build a model as it is imported.
-        self._build = _built_in(train) if source is None else _users(source, train)
+        # The user's file may build a model as it is imported.
+        process_wide.reseed(seed)
+        if source is None:
+            self._build = _built_in(train)
+        else:
+            self._build = user_model_fn(source, train)
         try:
             self._sample = self.build()
             self._adopt_input_shape()
@@ -71,7 +73,7 @@ class Predictor:
         except InputError:
             raise
         except Exception as error:  # The user's code may raise anything.
-            raise InputError(f"{self._name} failed: {_brief(error)}") from error
+            raise InputError(f"{self._name} failed: {brief(error)}") from error
         self._predict = tf.function(self._sample, reduce_retracing=True)
 
     @property
@@ -81,7 +83,8 @@ class Predictor:
 
     def shaped(self, x: Array) -> Array:
         """Return examples in the shape that the model takes."""
-        x = np.rint(x * 255) if self.takes_bytes else x
+        if self.takes_bytes:  # Undo the division that took the bytes for pixels.
+            x = np.rint(x * 255)
         return x.reshape(-1, *self.input_shape)
 
     def build(self) -> tf.keras.Model:
@@ -97,12 +100,14 @@ class Predictor:
             model(tf.keras.Input(self.input_shape))
         if getattr(model, "optimizer", None) is not None and model.inputs:
             model = tf.keras.Model(model.inputs, model.outputs, name=model.name)
-        first = [tf.keras.layers.Rescaling(**self._scaling)] if self._scaling else []
-        last = [self._target.last_layer()] if self._target else []
-        if not first and not last:
+        layers = [model]
+        if self._scaling:
+            layers.insert(0, tf.keras.layers.Rescaling(**self._scaling))
+        if self._target:
+            layers.append(self._target.last_layer())
+        if len(layers) == 1:
             return model
-        start = tf.keras.Input(self.input_shape)
-        return tf.keras.Sequential([start, *first, model, *last])
+        return tf.keras.Sequential([tf.keras.Input(self.input_shape), *layers])
 
     def model_fn(self) -> tff.learning.models.VariableModel:
         """Return a new model for TFF."""
@@ -130,12 +135,13 @@ class Predictor:
         return self._objective.score(test.y, scores)
 
     def _take_ids(self, train: Examples, standardize: bool) -> None:
+        """Make sure that an Embedding gets whole numbers."""
         self.takes_bytes = DIVIDED in train.summary
         if standardize or not (self.takes_bytes or (train.x % 1 == 0).all()):
+            cause = "--standardize makes" if standardize else "the data has"
             raise InputError(
                 f"{self._name} starts with an Embedding, which needs whole numbers, "
-                f"but {'--standardize makes' if standardize else 'the data has'} "
-                "fractions."
+                f"but {cause} fractions."
             )
 
     def _find_objective(self, train: Examples) -> Objective:
@@ -152,11 +158,11 @@ class Predictor:
                 f"{self._name} must give {wanted}, but its output for one example has "
                 f"shape {scores.shape[1:]}."
             )
-        are_chances = scores.min() >= 0 and np.allclose(scores.sum(1), 1, 1e-3)
-        return Classes(logits=not are_chances)
+        are_probabilities = scores.min() >= 0 and np.allclose(scores.sum(1), 1, 1e-3)
+        return Classes(logits=not are_probabilities)
 
     def _gives_probabilities(self, x: Array) -> bool:
-        """First logits may lie in [0, 1] by chance, but not those of wild weights."""
+        """Logits may lie in [0, 1] at first, but not under large random weights."""
         random = np.random.default_rng(0)
         for _ in range(8):
             for variable in self._sample.trainable_variables:
@@ -184,7 +190,7 @@ class Predictor:
         except (NotImplementedError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self._name} could not be saved after training. Give each layer of "
-                f"your own a get_config. Keras said: {_brief(error)}"
+                f"your own a get_config. Keras said: {brief(error)}"
             ) from error
 
     def _adopt_input_shape(self) -> None:
@@ -209,25 +215,13 @@ def _starts_with_embedding(model: tf.keras.Model) -> bool:
         for layer in model.layers
         if not isinstance(layer, tf.keras.layers.InputLayer)
     ]
-    first = [layers[0], *layers[0].submodules] if layers else []
+    if not layers:
+        return False
     return any(
         isinstance(layer, tf.keras.layers.Embedding)
         and layer.embeddings is model.weights[0]
-        for layer in first
+        for layer in (layers[0], *layers[0].submodules)
     )
-
-
-def _copier(model: tf.keras.Model) -> Callable[[], tf.keras.Model]:
-    check_usual_training(model)
-    weights = model.get_weights() if model.built else []
-
-    def copy() -> tf.keras.Model:
-        clone = tf.keras.models.clone_model(model)
-        if weights and tf.executing_eagerly():  # Training starts from an eager copy.
-            clone.set_weights(weights)
-        return clone
-
-    return copy
 
 
 def _outline(model: tf.keras.Model) -> list[str]:
@@ -243,8 +237,9 @@ def _outline(model: tf.keras.Model) -> list[str]:
 
 def _standardizing(x: Array, shape: tuple[int, ...]) -> dict[str, object]:
     """Return the settings of a ``Rescaling`` layer for examples in that shape."""
-    by_column = x.ndim == 2  # A table's columns each have their unit.
-    rows, axis = (x.reshape(-1, *shape), 0) if by_column else (x, None)
+    rows, axis = x, None
+    if x.ndim == 2:  # Each of a table's columns has its own unit.
+        rows, axis = x.reshape(-1, *shape), 0
     spread = rows.std(axis, np.float64)
     scale = 1 / np.where(spread > 0, spread, 1)
     offset = -rows.mean(axis, np.float64) * scale
@@ -259,73 +254,17 @@ def _built_in(train: Examples) -> Callable[[], tf.keras.Model]:
 
     def build() -> tf.keras.Model:
         layers = tf.keras.layers
+        outputs, activation = 1, None
+        if train.classes:
+            outputs, activation = len(train.classes), "softmax"
         return tf.keras.Sequential(
             [
                 tf.keras.Input(x.shape[1:]),
                 layers.Rescaling(**scaling),
                 layers.Flatten(),
                 layers.Dense(128, "relu"),
-                layers.Dense(len(train.classes), "softmax")
-                if train.classes
-                else layers.Dense(1),
+                layers.Dense(outputs, activation),
             ]
         )
 
     return build
-
-
-def _users(source: str, train: Examples) -> Callable[[], tf.keras.Model]:
-    place, _, name = source.partition(":")
-    found = _find(_import(place), place, name)
-    refuse_keras_3(found)
-    if isinstance(found, tf.keras.Model):
-        return _copier(found)
-    classes = len(train.classes) or 1  # Regression has one output.
-    offered = {"input_shape": train.x.shape[1:], "num_classes": classes}
-    parameters = inspect.signature(found).parameters.values()
-    given = {p.name: offered[p.name] for p in parameters if p.name in offered}
-    try:
-        inspect.signature(found).bind(**given)
-    except TypeError as error:
-        raise InputError(
-            f"--model {source} may take input_shape and num_classes, but is {error}."
-        ) from None
-    return functools.partial(found, **given)
-
-
-def _import(place: str) -> ModuleType:
-    path = Path(place)
-    if path.suffix == ".py" and not path.is_file():
-        raise InputError(f"--model: there is no file {place}.")
-    try:
-        if path.suffix != ".py":
-            sys.path.append(os.getcwd())
-            return importlib.import_module(place)
-        sys.path.append(str(path.parent))  # It may import its neighbours.
-        spec = importlib.util.spec_from_file_location("user_model", path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except Exception as error:  # The user's code may raise anything.
-        raise InputError(f"--model: cannot import {place}: {_brief(error)}") from error
-    return module
-
-
-def _find(module: ModuleType, place: str, name: str) -> Callable[..., tf.keras.Model]:
-    functions = [
-        key
-        for key, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__
-    ]
-    guesses = [*_USUAL_NAMES, *(functions if len(functions) == 1 else ())]
-    for candidate in [name] if name else guesses:
-        if callable(found := getattr(module, candidate, None)):
-            return found  # type: ignore[no-any-return]
-    raise InputError(
-        f"--model: {place} has no function {name or _USUAL_NAMES[0]}. Name one as "
-        f"{place}:FUNCTION; it defines {', '.join(functions) or 'none'}."
-    )
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

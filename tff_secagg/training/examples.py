@@ -1,8 +1,13 @@
-"""The rows that ``tff-secagg train`` trains and tests on."""
+"""The rows that a run trains and tests on.
+
+An ordinary run holds out a fifth of the data, and fits a table's preprocessing to the
+rest. A private run may fit nothing to the rows that it protects, so it fits to public
+rows and scores on them too; ``data/protected.py`` explains how. A resumed run must get
+exactly the arrays that it began with, so it is split as its own release split it.
+"""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import dataclasses
 import hashlib
@@ -19,11 +24,12 @@ from tff_secagg.data.loaders import is_table
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.manifest import PREPROCESSING, Manifest
 from tff_secagg.experiments.store.upgrades import FITTED_TO, HELD_OUT_ROWS
+from tff_secagg.training.options.option import DataFacts, required
+from tff_secagg.training.options.table import Options
 
 if TYPE_CHECKING:
     from tff_secagg.experiments.store.folder import RunFolder
 
-_OPTIONS = [field.name for field in dataclasses.fields(protected.Reading)]
 _HELD_OUT = 0.2
 
 
@@ -47,26 +53,44 @@ class Rows:
     public: str | None = None
     declared: protected.ProtectedData | None = None
 
+    @property
+    def facts(self) -> DataFacts:
+        """What the defaults of some options depend on."""
+        return DataFacts(
+            rows=len(self.train),
+            names_clients=self.train.clients is not None,
+            has_public_rows=self.declared is not None,
+        )
 
-def load(args: argparse.Namespace, stored: Manifest | None) -> Rows:
-    """Return the examples that the flags name."""
+    @property
+    def notes(self) -> dict[str, object]:
+        """What ``run.json`` records about the rows."""
+        notes: dict[str, object] = {"classes": self.train.classes}
+        if self.declared is not None:
+            counts = {"used": len(self.train), "left_out": self.declared.left_out}
+            notes["protected_rows"] = counts
+        return notes
+
+
+def load(options: Options, stored: Manifest | None) -> Rows:
+    """Return the examples that the options name."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LeftOutWarning)  # The summary says it.
         if stored is not None and FITTED_TO in stored.notes:
-            return _as_split_then(args, stored)
-        if args.data is None:
-            train, test = _split(args, stored)
-            fitted_to = test if args.privacy else train
+            return _without_declared_rows(options, stored)
+        if options.data is None:
+            train, test = _split(options, stored)
+            fitted_to = test if options.privacy else train
             return Rows(train, test, fitted_to, public="the held-out digits")
-        if args.privacy or args.public or args.public_share:
-            return _declared(args)
-        train, test = _split(args, stored)
+        if options.privacy or options.public or options.public_share:
+            return _with_declared_rows(options)
+        train, test = _split(options, stored)
         return Rows(train, test, train, train.summary)
 
 
-def _as_split_then(args: argparse.Namespace, stored: Manifest) -> Rows:
+def _without_declared_rows(options: Options, stored: Manifest) -> Rows:
     """A private run that began before rows could be declared public keeps its split."""
-    train, test = _split(args, stored)
+    train, test = _split(options, stored)
     public = (
         "the held-out rows, the classes, the columns' kinds and how the rows were "
         "dealt, all of which this run's first release read from every row"
@@ -77,48 +101,65 @@ def _as_split_then(args: argparse.Namespace, stored: Manifest) -> Rows:
 
 
 def _split(
-    args: argparse.Namespace, stored: Manifest | None
+    options: Options, stored: Manifest | None
 ) -> tuple[data.Examples, data.Examples]:
-    if args.data is None:
-        return data.held_out_split(data.load_digits(), _HELD_OUT, seed=args.seed)
+    if options.data is None:
+        return data.held_out_split(data.load_digits(), _HELD_OUT, seed=options.seed)
 
-    def split(**changes: object) -> tuple[data.Examples, data.Examples]:
-        given = vars(argparse.Namespace(**vars(args) | changes))
-        examples = data.load(args.data, **{name: given[name] for name in _OPTIONS})
-        return split_examples(
-            examples, _HELD_OUT, args.seed, fit_test=bool(args.privacy)
-        )
+    path, reading = options.data, _reading(options)
+
+    def split(reading: protected.Reading) -> tuple[data.Examples, data.Examples]:
+        examples = data.load(path, **vars(reading))
+        fit_test = bool(options.privacy)
+        return split_examples(examples, _HELD_OUT, options.seed, fit_test=fit_test)
 
     if stored is not None and "task" not in stored.settings:
-        # A folder older than these flags used every column, and guessed the mark.
-        for mark in [args.decimal] if args.decimal else [None, ".", ","]:
+        # A run older than --task used every column, and guessed the decimal mark. Its
+        # digest tells which mark that was.
+        marks: list[str | None] = [None, ".", ","]
+        if options.decimal:
+            marks = [options.decimal]
+        for mark in marks:
             with contextlib.suppress(InputError):
-                parts = split(keep=True, decimal=mark)
+                parts = split(dataclasses.replace(reading, keep=True, decimal=mark))
                 if digest(parts) == stored.settings["data_sha256"]:
                     return parts
-    return split()
+    return split(reading)
 
 
-def _declared(args: argparse.Namespace) -> Rows:
-    path, file = Path(args.data), args.public and Path(args.public)
-    declaration = protected.Declaration(file, args.public_share, args.seed)
-    reading = protected.Reading(**{name: getattr(args, name) for name in _OPTIONS})
+def _reading(options: Options) -> protected.Reading:
+    """Return the options that are arguments of ``data.load``."""
+    names = [field.name for field in dataclasses.fields(protected.Reading)]
+    return protected.Reading(**{name: getattr(options, name) for name in names})
+
+
+def _with_declared_rows(options: Options) -> Rows:
+    path, file = Path(required(options.data)), None
+    if options.public:
+        file = Path(options.public)
+    declaration = protected.Declaration(file, options.public_share, options.seed)
+    reading = _reading(options)
     protected.check_declaration(path, declaration)
     if is_table(path):
-        from tff_secagg.data.protected_tables import load_protected_table  # Slow.
+        # This imports pandas, which is slow.
+        from tff_secagg.data.protected_tables import load_protected_table
 
         found = load_protected_table(path, declaration, reading)
     else:
         found = protected.load_protected_arrays(path, declaration, reading)
     if file:
         public = "the rows of --public"
-    elif args.public_share:
-        whole = "rows" if found.client_ids is None else "clients, with all their rows"
-        public = f"a share of {args.public_share:g} of the {whole}, drawn by the seed"
+    elif options.public_share:
+        whole = "rows"
+        if found.client_ids is not None:
+            whole = "clients, with all their rows"
+        public = (
+            f"a share of {options.public_share:g} of the {whole}, drawn by the seed"
+        )
     else:
         public = "the data's own test part"
-    summary = _describe(found.public, private=bool(args.privacy))
-    if not args.privacy:
+    summary = _describe(found.public, private=bool(options.privacy))
+    if not options.privacy:
         summary += f": {found.left_out:,} rows"
     return Rows(found.protected, found.public, found.public, summary, public, found)
 
@@ -154,7 +195,7 @@ def digest(parts: Iterable[data.Examples]) -> str:
 
 
 def save_preprocessing(folder: RunFolder, train: data.Examples) -> None:
-    """Put it beside the model."""
+    """Write a table's preprocessing beside the model."""
     if train.preprocessing is not None:
         folder.check_free(PREPROCESSING)
         folder.claim(PREPROCESSING)

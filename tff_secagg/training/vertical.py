@@ -1,8 +1,12 @@
-"""``tff-secagg train --vertical N``: each owner holds some of the columns."""
+"""Sets up vertical learning, in which each owner holds some of the columns.
+
+Each owner has one dense layer for its columns. The owners' activations are added in a
+secure sum, and the server's layer turns that sum into a prediction. A step trains on
+one batch, and a round of the experiment is a whole epoch of steps.
+"""
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,14 +16,16 @@ import tensorflow_federated as tff
 from tff_secagg import data
 from tff_secagg.aggregators.sums.factories import fixed_point_sum
 from tff_secagg.bridge import process_wide
-from tff_secagg.cli.train.examples import Rows
-from tff_secagg.cli.train.objective import Classes, Target
-from tff_secagg.cli.train.training import Training
 from tff_secagg.data.checks import Array
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.process import State
 from tff_secagg.experiments.streams import Purpose, Streams
 from tff_secagg.processes.vertical import build_vertical_learning
+from tff_secagg.training.job import Job
+from tff_secagg.training.models.objective import Classes, Target
+from tff_secagg.training.options.option import required
+from tff_secagg.training.options.table import Options
+from tff_secagg.training.setup import Setup
 
 _Epoch = Iterable[tuple[dict[str, Array], Array]]
 
@@ -29,22 +35,23 @@ _BATCH_SIZE = 128
 _LEARNING_RATE = 0.01
 
 
-def prepare(args: argparse.Namespace, streams: Streams, rows: Rows) -> Training:
+def set_up(job: Job) -> Setup:
     """Build a process in which each round is one epoch."""
-    train, test = rows.train, rows.test
-    process = _Epochs(args, streams, train)
+    train, test = job.rows.train, job.rows.test
+    process = _Epochs(job.options, job.streams, train)
+    owners = len(process.widths)
 
     def evaluate(state: State) -> dict[str, float]:
         return process.objective.score(test.y, process.to_keras(state)(test.x).numpy())
 
     widths = ", ".join(map(str, process.widths))
-    return Training(
+    return Setup(
         process,
         process.batches,
         evaluate,
-        args.vertical,
-        process.activations,
-        f"Vertical learning: {args.vertical} owners hold {widths} columns of "
+        cohort_size=owners,
+        parameters=process.activations,
+        description=f"Vertical learning: {owners} owners hold {widths} columns of "
         f"{len(train):,} examples. A round is one epoch.",
     )
 
@@ -53,35 +60,42 @@ class _Epochs:
     """A vertical process whose ``next`` takes a whole epoch of batches."""
 
     def __init__(
-        self, args: argparse.Namespace, streams: Streams, train: data.Examples
+        self, options: Options, streams: Streams, train: data.Examples
     ) -> None:
         self._streams = streams
-        self._owners: int = args.vertical
+        self._owners = required(options.vertical)
         self._shape = train.x.shape[1:]
         self._axis = min(len(self._shape), 2)  # An image's columns, not its channels.
         self._scale = _column_scaling(train)
         self._arrays = {"x": np.asarray(self._scale(train.x)), "y": train.y}
-        self._batch_size = min(args.batch_size or _BATCH_SIZE, len(train))
+        self._batch_size = min(options.batch_size or _BATCH_SIZE, len(train))
         example = next(iter(self.batches(0)))
-        self.widths = [part.shape[self._axis] for part in example[0].values()]
+        slices, _ = example
+        self.widths = [part.shape[self._axis] for part in slices.values()]
         self.activations = self._batch_size * _HIDDEN_UNITS
-        target = None if train.classes else Target.of(train.y)
-        self.objective = target or Classes(logits=True)
+        self.objective: Classes | Target = Classes(logits=True)
+        if not train.classes:
+            self.objective = Target.of(train.y)
         layers = tf.keras.layers
+
+        def owner_model() -> tf.keras.Model:
+            return tf.keras.Sequential([layers.Flatten(), layers.Dense(_HIDDEN_UNITS)])
+
+        def server_model() -> tf.keras.Model:
+            top = [layers.ReLU(), layers.Dense(len(train.classes) or 1)]
+            if isinstance(self.objective, Target):
+                top.append(self.objective.last_layer())
+            return tf.keras.Sequential(top)
+
         self._process = build_vertical_learning(
-            lambda: tf.keras.Sequential(
-                [layers.Flatten(), layers.Dense(_HIDDEN_UNITS)]
-            ),
-            lambda: tf.keras.Sequential(
-                [layers.ReLU(), layers.Dense(len(train.classes) or 1)]
-                + ([target.last_layer()] if target else [])
-            ),
+            owner_model,
+            server_model,
             loss=self.objective.loss(),
             optimizer=tff.learning.optimizers.build_adam(
-                args.learning_rate or _LEARNING_RATE
+                options.learning_rate or _LEARNING_RATE
             ),
             example_batch=example,
-            aggregator=fixed_point_sum(_ACTIVATION_BOUND, bits=args.bits),
+            aggregator=fixed_point_sum(_ACTIVATION_BOUND, bits=options.bits),
         )
 
     def batches(self, round_number: int) -> _Epoch:
@@ -127,7 +141,7 @@ def _column_scaling(train: data.Examples) -> tf.keras.layers.Layer:
     """Standardise a table, which each owner can do alone for its own columns."""
     if train.columns is None:
         return tf.keras.layers.Identity()
-    mean, variance = (f(train.x, 0, np.float64) for f in (np.mean, np.var))
+    mean, variance = train.x.mean(0, np.float64), train.x.var(0, np.float64)
     return tf.keras.layers.Normalization(
         mean=mean.tolist(), variance=np.where(variance > 0, variance, 1).tolist()
     )

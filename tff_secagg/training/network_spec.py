@@ -1,4 +1,4 @@
-"""The ``--network`` flag, for any command that times a round."""
+"""Reads the text of ``--network``, such as "phones,deadline=20"."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FIGURES = [field.name for field in dataclasses.fields(Network)]
 
 
 def parse_network(text: str) -> Network:
-    """Reads a preset's name, figures, or both. Raises InputError naming the flag."""
+    """Return the network of a preset's name, of figures, or of both."""
     parts = [part.strip().lower() for part in text.split(",")]
     preset = parts.pop(0) if parts[0] in PRESETS else None
     figures: dict[str, float] = {}

@@ -1,8 +1,7 @@
-"""The private mean that the flags of ``tff-secagg train`` ask for."""
+"""Builds the private mean that a run's options ask for, and sizes its noise."""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import functools
 import math
@@ -13,6 +12,10 @@ import tff_secagg as sa
 from tff_secagg.accounting import epsilon as accounting
 from tff_secagg.aggregators.privacy.budget import Budget
 from tff_secagg.experiments.cohorts import in_turns
+from tff_secagg.training.job import Job
+from tff_secagg.training.options.option import required
+from tff_secagg.training.options.table import Options
+from tff_secagg.training.options.values import Norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,46 +35,49 @@ class PrivateMean:
 
 
 def norm_setting(
-    flag: dict[str, float] | float | str, noise: float | None = None
+    norm: Norm | None, noise: float | None = None
 ) -> sa.Quantile | float | None:
     """Return the value of ``--clip`` or ``--zero`` as an aggregator takes it."""
-    if isinstance(flag, dict):
-        return sa.Quantile(flag["quantile"], noise=noise)
-    if isinstance(flag, str):
+    if isinstance(norm, dict):
+        return sa.Quantile(norm["quantile"], noise=noise)
+    if isinstance(norm, str):  # "off"
         return None
-    return flag
+    return norm
 
 
-def private_mean(args: argparse.Namespace, population: int) -> PrivateMean:
-    """Build the mean for so many clients in all."""
-    cohort = (args.cohort or population) * (args.sampling_rate or 1)
-    expected = max(cohort * (1 - args.dropout), 1)
-    if args.privacy == "correlated":
-        return _correlated_mean(args, population, expected)
-    multiplier = args.noise_multiplier or args.stored_multiplier
-    if not multiplier:
-        multiplier = sa.noise_for_epsilon(
-            args.epsilon,
-            args.rounds,
-            args.delta,
-            distributed=args.privacy == "distributed",
-            sampling_rate=args.sampling_rate,
-        )
+def private_mean(job: Job, population: int) -> PrivateMean:
+    """Build the mean for a run with ``population`` clients in all."""
+    options = job.options
+    cohort = (options.cohort or population) * (options.sampling_rate or 1)
+    expected = max(cohort * (1 - options.dropout), 1)
+    if options.is_correlated:
+        return _correlated_mean(job, population, expected)
+    multiplier = job.noise_multiplier or sa.noise_for_epsilon(
+        required(options.epsilon),
+        options.rounds,
+        required(options.delta),
+        distributed=options.privacy == "distributed",
+        sampling_rate=options.sampling_rate,
+    )
     # This much noise on a quantile's count leaves most of the budget for the mean.
     count_noise = max(cohort / 20, 2 * multiplier)
-    clip = norm_setting(args.clip, count_noise)
-    zero = norm_setting(args.zero, count_noise)
-    bits = {"bits": args.bits} if args.bits else {}
+    clip = required(norm_setting(options.clip, count_noise))
+    zero = norm_setting(options.zero, count_noise)
+    bits = {}  # Each mean has a default of its own.
+    if options.bits:
+        bits["bits"] = options.bits
     stddev = Budget.of(multiplier, expected, clip, zero).value_multiplier / expected
-    if args.privacy == "central":
+    if options.privacy == "central":
         mean = sa.private_mean(multiplier, expected, clip=clip, zero=zero, **bits)
         return PrivateMean(mean, multiplier, stddev)
-    # Three deviations below the expected number, so that few rounds abort.
-    spread = math.sqrt(cohort * args.dropout * (1 - args.dropout))
+
+    # The clients' shares of the noise must suffice in the smallest round that is
+    # released. That is three deviations below the expected size, so that few abort.
+    spread = math.sqrt(cohort * options.dropout * (1 - options.dropout))
     fewest = max(math.floor(expected - 3 * spread), 1)
     corrupt = 0
-    if args.attackers and not args.allow_uncovered:
-        corrupt = round(args.attackers * population)
+    if options.attackers and not job.noise_ignores_attackers:
+        corrupt = round(options.attackers * population)
     if corrupt >= fewest:
         raise sa.InputError(
             f"The {corrupt} attackers may withhold their noise, and a round may have "
@@ -87,48 +93,51 @@ def private_mean(args: argparse.Namespace, population: int) -> PrivateMean:
         zero=zero,
         **bits,
     )
-    return PrivateMean(
-        mean, multiplier, stddev * math.sqrt(expected / (fewest - corrupt))
+    stddev *= math.sqrt(expected / (fewest - corrupt))
+    return PrivateMean(mean, multiplier, stddev)
+
+
+def _correlated_mean(job: Job, population: int, expected: float) -> PrivateMean:
+    options = job.options
+    assert isinstance(options.clip, int | float)  # A quantile and "off" are refused.
+    separation, participations = in_turns(
+        population, options.cohort or population, options.rounds
     )
-
-
-def _correlated_mean(
-    args: argparse.Namespace, population: int, expected: float
-) -> PrivateMean:
-    turns = in_turns(population, args.cohort or population, args.rounds)
     mean = functools.partial(
         sa.correlated_private_mean,
         expected_clients=expected,
-        clip=args.clip,
-        min_separation=turns[0],
-        max_participations=turns[1],
-        rounds=args.rounds,
+        clip=options.clip,
+        min_separation=separation,
+        max_participations=participations,
+        rounds=options.rounds,
     )
-    multiplier = args.noise_multiplier or args.stored_multiplier
+
+    def epsilon_of(multiplier: float) -> float:
+        return mean(multiplier).epsilon(options.rounds, required(options.delta))
+
+    multiplier = job.noise_multiplier
     if not multiplier:
-        multiplier = accounting.least_noise(
-            lambda z: mean(z).epsilon(args.rounds, args.delta), args.epsilon
-        )
+        multiplier = accounting.least_noise(epsilon_of, required(options.epsilon))
     return PrivateMean(mean(multiplier), multiplier, multiplier / expected)
 
 
-def noise_forecast(args: argparse.Namespace, mean: PrivateMean, parameters: int) -> str:
+def noise_forecast(options: Options, mean: PrivateMean, parameters: int) -> str:
     """Say how large the noise will be beside the clipped mean, and what lowers it."""
     # A mean of clipped updates is no longer than the clipping norm.
     in_a_round = mean.stddev * math.sqrt(parameters)
     text = (
         f"A round's noise is at least {in_a_round:.3g} times its clipped mean, by norm"
     )
-    if args.privacy == "correlated":
+    if options.is_correlated:
         text += ", though later rounds take back much of it."
     else:
         # Updates can add up in one direction, while independent noise grows by √rounds.
-        in_all = in_a_round / math.sqrt(args.rounds)
+        in_all = in_a_round / math.sqrt(options.rounds)
         text += f", and the whole run's at least {in_all:.3g} times their sum."
         if in_all > 1:
             text += " It swamps the updates."
     remedies = ["more clients a round", "a smaller --model"]
-    if args.epsilon:
+    if options.epsilon:
         remedies += ["fewer --rounds", "a larger --epsilon"]
     else:
         remedies.append("a smaller --noise-multiplier")

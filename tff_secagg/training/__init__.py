@@ -1,0 +1,12 @@
+"""All that ``tff-secagg train`` does between parsing its flags and printing.
+
+A run takes two calls, because importing TensorFlow is slow and most mistakes can be
+found without it:
+
+1. ``job.prepare`` checks the options, takes up those of a resumed run, loads the data
+   and fills in the defaults. It returns a frozen ``Job``.
+2. ``run.run`` has ``horizontal`` or ``vertical`` build the process, and makes one call
+   of ``run_experiment`` inside a simulation.
+
+Every option is one field in ``options/table.py``.
+"""

@@ -1,0 +1,1 @@
+"""The Keras model of a training run, and what its outputs mean."""
