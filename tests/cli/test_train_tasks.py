@@ -123,3 +123,16 @@ def test_pairwise_survives_late_clients_and_an_interruption_gets_a_summary(
     said = capsys.readouterr().out
     assert "% after 2 rounds" in said
     assert f"{history.simulated_seconds.sum():.1f} s in all" in said
+
+
+def test_a_lambda_layer_in_a_copied_model_finds_its_file_s_names(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import tensorflow as tf\n"
+        "SCALE = 2\n"
+        "layers = tf.keras.layers\n"
+        "scaled = layers.Lambda(lambda x: x * SCALE)\n"
+        "model = tf.keras.Sequential([tf.keras.Input([1]), scaled, layers.Dense(2)])\n"
+    )
+    rows = data.Examples(np.float32([[1], [2]]), [0, 1])
+    model = Predictor(f"{tmp_path}/mine.py", rows, 0, False).build()
+    assert model.layers[0](rows.x).numpy().tolist() == [[2], [4]]
