@@ -29,7 +29,9 @@ def decode(content: bytes, encoding: str | None = None) -> tuple[str, str]:
     if "\0" in text:  # A binary file.
         raise UnicodeError
     text = text.strip("\ufeff\x1a")  # A byte-order mark, and DOS's end-of-file mark.
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+    if "\r" in text:  # Far quicker than a search for two characters.
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text, encoding
 
 
 def decode_text(content: bytes, path: Path) -> str:

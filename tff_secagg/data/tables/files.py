@@ -8,6 +8,7 @@ choice decides only how fast a file loads.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -80,11 +81,12 @@ def _read_file(
 
     names = head.header.cells
     reader = _Reader(rectangle, {name: at for at, name in enumerate(names) if name})
-    mark, numeric = _numeric_columns(names, head.data[:_SAMPLE_ROWS], separator)
+    sample = head.data[:_SAMPLE_ROWS]
+    mark, numeric = _numeric_columns(names, sample, separator)
     text_keys = {name_key(str(name)) for name in as_text}
-    parsed, cells = reader.read_all(
-        [name for name in numeric if name_key(name) not in text_keys], mark
-    )
+    numeric = [name for name in numeric if name_key(name) not in text_keys]
+    gaps_seen = any(not MISSING.isdisjoint(row.cells) for row in sample)
+    parsed, cells = reader.read_all(numeric, mark, gaps_seen)
     return Table(
         str(path),
         list(reader.positions),
@@ -121,8 +123,9 @@ def _numeric_columns(
     numeric: dict[str, list[str]] = {".": [], ",": []}
     for position, name in enumerate(names):
         cells = {row.cells[position] for row in sample if position < len(row.cells)}
+        cells -= MISSING
         for mark, pattern in _SIMPLE_NUMBER.items():
-            if name and all(map(pattern.fullmatch, cells - MISSING)):
+            if name and all(map(pattern.fullmatch, cells)):
                 numeric[mark].append(name)
     usual = layout.usual_mark(separator)
     best = max(numeric, key=lambda mark: (len(numeric[mark]), mark == usual))
@@ -137,23 +140,15 @@ class _Reader:
     positions: dict[str, int]
 
     def read_all(
-        self, numeric: Sequence[str], mark: str
+        self, numeric: Sequence[str], mark: str, gaps_seen: bool
     ) -> tuple[dict[str, ParsedColumn], dict[str, Array]]:
         """Read these columns as numbers where that works, and the others as text."""
-        as_text = dict.fromkeys(self.positions, object)
-        try:
-            columns = self._read(as_text | dict.fromkeys(numeric, float), mark)
-        except ValueError:
-            # A cell further down is no simple number. pandas does not say in which
-            # column, but it shows in the types that pandas infers.
-            inferred = self._read(dict.fromkeys(numeric), mark)
-            numeric = [name for name in numeric if inferred[name].dtype.kind in "if"]
-            columns = self._read(as_text | dict.fromkeys(numeric, float), mark)
+        columns = self._read_floats(numeric, mark, gaps_seen)
         assumed = None
         if mark.encode() in self.rectangle.content:
             assumed = mark
         parsed = {}
-        for name in numeric:
+        for name in [name for name in numeric if columns[name].dtype != object]:
             values = columns.pop(name)
             if not np.isinf(values).any():  # pandas reads the word "inf" as a number.
                 parsed[name] = ParsedColumn(values, assumed)
@@ -163,12 +158,36 @@ class _Reader:
         """Read the first rows of these columns as text."""
         return self._read(dict.fromkeys(names, object), rows=rows)
 
+    def _read_floats(
+        self, numeric: Sequence[str], mark: str, gaps_seen: bool
+    ) -> dict[str, Array]:
+        """Read as the first rows suggest, and again if a later cell does not fit."""
+        as_text = dict.fromkeys(self.positions, object)
+        types = as_text | dict.fromkeys(numeric, float)
+        if not gaps_seen:  # Not looking for gaps saves a quarter of pandas' time.
+            with contextlib.suppress(ValueError):
+                return self._read(types, mark, gaps=False)
+        with contextlib.suppress(ValueError):
+            return self._read(types, mark)
+        # Some cell is no simple number. pandas does not say in which column, but that
+        # shows in the types that it infers.
+        inferred = self._read(dict.fromkeys(numeric), mark)
+        numeric = [name for name in numeric if inferred[name].dtype.kind in "if"]
+        return self._read(as_text | dict.fromkeys(numeric, float), mark)
+
     def _read(
-        self, types: Mapping[str, type | None], mark: str = ".", rows: int | None = None
+        self,
+        types: Mapping[str, type | None],
+        mark: str = ".",
+        *,
+        rows: int | None = None,
+        gaps: bool = True,
     ) -> dict[str, Array]:
         """Read the named columns with these types. pandas infers those of None."""
         by_position = {self.positions[name]: kind for name, kind in types.items()}
-        numeric = [at for at, kind in by_position.items() if kind is not object]
+        with_gaps = [
+            at for at, kind in by_position.items() if gaps and kind is not object
+        ]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
             frame = pd.read_csv(
@@ -182,7 +201,8 @@ class _Reader:
                 dtype={at: kind for at, kind in by_position.items() if kind},
                 decimal=mark,
                 keep_default_na=False,
-                na_values=dict.fromkeys(numeric, MISSING),
+                na_filter=bool(with_gaps),
+                na_values=dict.fromkeys(with_gaps, MISSING),
                 **self._exact_floats,
             )
         columns = {position: column.to_numpy() for position, column in frame.items()}
