@@ -93,8 +93,9 @@ def published(run, printed):
     history = pd.read_csv(io.BytesIO(files["metrics.csv"]), dtype=str)
     files["metrics.csv"] = history.drop(columns=NOISED_COLUMNS).to_csv()
     with zipfile.ZipFile(io.BytesIO(files["model.keras"])) as model:
-        config = json.loads(model.read("config.json"))
-        files["model.keras"] = model.namelist(), config
+        dates = [(member.filename, member.date_time) for member in model.infolist()]
+        texts = model.read("config.json"), model.read("metadata.json")
+        files["model.keras"] = dates, texts
     lines = [line for line in printed.splitlines() if "Held-out accuracy" not in line]
     return files | {"printed": lines}
 
@@ -134,3 +135,9 @@ def test_only_what_is_noised_differs(train, flags, neighbour):
         assert all(np.isnan(buffer).all() for buffer in buffers if buffer.ndim)
     stored = json.loads(first["privacy.json"])["statement"]
     assert stored["epsilon"] == sa.load_history(run).epsilon.iloc[-1] <= 8
+    if "public.csv" in flags:  # The scores are computed from the model and those rows.
+        preprocessing = sa.data.Preprocessing.read(run / "preprocessing.json")
+        outputs = sa.load_model(run)(preprocessing.apply("public.csv")).numpy()
+        labels = pd.read_csv("public.csv").outcome.map(preprocessing.classes.index)
+        loss = -np.log(outputs[np.arange(len(labels)), labels]).mean()
+        assert sa.load_history(run).test_loss.iloc[-1] == pytest.approx(loss, rel=1e-4)

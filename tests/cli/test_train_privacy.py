@@ -72,7 +72,7 @@ def test_the_digits_need_no_declaration(tmp_path, capsys):
         (f"--public {TABLE}", "nothing is protected"),
         ("--public nowhere.csv", "nowhere.csv does not exist"),
         ("--public a.csv --public-share 0.2", "--public cannot go with"),
-        ("--public-share 0.0001", "makes none of the clients public"),
+        ("--public-share 0.0001", "would make 0 of the 5 clients public"),
         ("--cohort 3 --sampling-rate 0.5", "--cohort cannot go"),
     ],
 )

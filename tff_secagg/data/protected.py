@@ -11,6 +11,7 @@ An error may depend on protected rows, since a run that is refused publishes not
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,13 +21,14 @@ import numpy as np
 from tff_secagg.data import row_draws
 from tff_secagg.data.checks import Array
 from tff_secagg.data.examples import Examples
+from tff_secagg.data.formats import leaf
 from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.data.labels import class_positions, encode_labels, natural_order
 from tff_secagg.data.loaders import is_table, load
 from tff_secagg.errors import InputError
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
 
 NO_PUBLIC_ROWS = (
     "A private run fits nothing to the rows that it protects, so it needs public ones "
@@ -59,18 +61,25 @@ class Declaration(NamedTuple):
     share: float | None
     seed: int
 
-    def public_rows(self, clients: Array | None, keys: row_draws.Keys) -> Array:
-        """Draw the share. A client that the data names is public as a whole, or not."""
+    def public_rows(self, keys: row_draws.Keys) -> Array:
+        """Draw the share. Equal rows go the same way, lest one tell of the other."""
+        return self._drawn(keys, "rows")
+
+    def public_clients(self, names: Iterable[str]) -> set[str]:
+        """Draw the share of data that names its clients."""
+        distinct = list(set(names))
+        drawn = self._drawn((name.encode() for name in distinct), "clients")
+        return set(itertools.compress(distinct, drawn))
+
+    def _drawn(self, keys: row_draws.Keys, what: str) -> Array:
         assert self.share is not None
-        if clients is not None:
-            keys = (name.encode() for name in clients)
         public = row_draws.uniform(self.seed, "public", keys) < self.share
-        if public.all() or not public.any():
-            what = "rows" if clients is None else "clients"
-            how_many = "all" if public.any() else "none"
+        # Each is drawn on its own, so among a few, far more may be than was meant.
+        if not public.any() or public.all() or public.mean() > 2 * self.share:
             raise InputError(
-                f"`public_share={self.share:g}` makes {how_many} of the {what} public. "
-                "Change it or the seed, or give `public=`."
+                f"`public_share={self.share:g}` would make {public.sum():,} of the "
+                f"{len(public):,} {what} public. Change it or the seed, or give "
+                "`public=`."
             )
         return public
 
@@ -94,9 +103,19 @@ class ProtectedData:
 
     @classmethod
     def of(
-        cls, x: Array, y: Array, clients: Array | None, public: Examples, usable: Array
+        cls,
+        x: Array,
+        y: Array,
+        clients: Array | None,
+        public: Examples,
+        usable: Array,
+        idle_clients: Iterable[str] = (),
     ) -> ProtectedData:
-        """Keep the ``usable`` ones of the protected rows."""
+        """Keep the ``usable`` ones of the protected rows.
+
+        They are sorted by their content. In the file's order, taking out one of some
+        equal rows would shuffle the batches of every client that has another.
+        """
         if len(public.classes) == 1:
             raise InputError(
                 f"All public rows have the class {public.classes[0]!r}, and the model "
@@ -104,12 +123,15 @@ class ProtectedData:
             )
         if not usable.any():
             raise InputError("No protected row has a label that a public row has.")
+        kept = np.flatnonzero(usable)
+        draws = row_draws.uniform(0, "order", row_draws.keys_of(x[kept]))
+        kept = kept[np.lexsort((y[kept], draws))]
         client_ids = None
         if clients is not None:
-            client_ids = sorted(set(clients), key=natural_order)
-            clients = clients[usable]
+            client_ids = sorted({*clients, *idle_clients}, key=natural_order)
+            clients = clients[kept]
         protected = dataclasses.replace(
-            public, x=x[usable], y=y[usable], clients=clients
+            public, x=x[kept], y=y[kept], clients=clients
         )._with(public.preprocessing, public.summary)
         return cls(protected, public, client_ids, int(np.count_nonzero(~usable)))
 
@@ -136,16 +158,27 @@ def load_protected_arrays(
     if whole.held_out is not None:
         is_test = whole.held_out.astype(bool)
     is_protected = ~is_test
+    # LEAF lists its users, and one without examples must look like any other.
+    listed = []
+    if whole.clients is not None:
+        listed = leaf.training_users(path, reading.encoding)
     if declaration.file is not None:
         ignored = [*reading.ignore, *filter(None, [reading.client])]
         alone = dataclasses.replace(reading, client=None, ignore=ignored)
         source = load(declaration.file, **vars(alone))
         public = _public_part(source, np.ones(len(source), bool))
     elif declaration.share is not None:
-        keys = row_draws.keys_of_arrays(whole.x, _labels(whole))
-        is_public = declaration.public_rows(whole.clients, keys) & ~is_test
+        is_public = np.zeros(len(whole), bool)
+        if whole.clients is None:
+            keys = row_draws.keys_of(whole.x[is_protected])
+            is_public[is_protected] = declaration.public_rows(keys)
+        else:
+            names = whole.clients[is_protected]
+            drawn = declaration.public_clients([*names, *listed])
+            is_public[is_protected] = [name in drawn for name in names]
+            listed = [name for name in listed if name not in drawn]
         is_protected &= ~is_public
-        public = _public_part(whole, is_public | is_test)
+        public = _public_part(whole, is_public)  # The test part then goes unused.
     elif is_test.any():
         public = _public_part(whole, is_test)
     else:
@@ -162,17 +195,22 @@ def load_protected_arrays(
         usable = y >= 0
     if clients is not None:
         clients = clients[is_protected]
-    return ProtectedData.of(whole.x[is_protected], y, clients, public, usable)
+    return ProtectedData.of(whole.x[is_protected], y, clients, public, usable, listed)
 
 
 def _labels(examples: Examples) -> Array:
     """Return each row's class by name, or its target."""
     if examples.classes:
-        return np.asarray(np.array(examples.classes, object)[examples.y])
+        # NumPy turns all truth values into numbers if one label is a number.
+        as_numbers = {"False": "0", "True": "1"}
+        names = [as_numbers.get(name, name) for name in examples.classes]
+        return np.asarray(np.array(names, object)[examples.y])
     return examples.y
 
 
 def _public_part(examples: Examples, rows: Array) -> Examples:
+    if not rows.any():
+        raise InputError("The public clients have no examples. Declare more public.")
     y, classes = _labels(examples)[rows], examples.classes
     if classes:
         y, classes = encode_labels(y, lambda row: f"Public row {row}", "classification")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -68,7 +69,11 @@ def load_protected_table(
                     "says how to read it. Add it there, or leave it out with `ignore=`."
                 )
     else:
-        is_public = declaration.public_rows(clients, _keys(table, features, label))
+        if clients is None:
+            is_public = declaration.public_rows(_keys(table, features))
+        else:
+            drawn = declaration.public_clients(clients)
+            is_public = np.array([name in drawn for name in clients])
         # What was parsed of whole columns must not decide how the public part is read.
         public_table = dataclasses.replace(table, parsed={})
         public_table = public_table.take(np.flatnonzero(is_public))
@@ -111,13 +116,15 @@ def _public_examples(
     return dataclasses.replace(examples, clients=None)._with(examples.preprocessing, "")
 
 
-def _keys(table: Table, features: Sequence[str], label: str) -> row_draws.Keys:
+def _keys(table: Table, features: Sequence[str]) -> row_draws.Keys:
     """Return a key for each row that is the same however the file was saved."""
     table.load_text(features)
-    spelled = functools.cache(_canonical)
-    columns = [map(spelled, table.cells(name)) for name in sorted(features)]
-    rows = ("\0".join(cells).encode() for cells in zip(*columns, strict=True))
-    return row_draws.numbered(rows, map(spelled, table.cells(label)))
+    canonical = functools.cache(_canonical)
+    names = sorted(features)
+    for cells in zip(*(map(canonical, table.cells(n)) for n in names), strict=True):
+        # Without a header, one row's last cell can add an empty column to all others.
+        pairs = zip(names, cells, strict=True)
+        yield "\0".join(f"{name}={cell}" for name, cell in pairs if cell).encode()
 
 
 def _canonical(cell: str) -> str:
@@ -166,14 +173,14 @@ def _refuse_mixed_encodings(table: Table) -> None:
             f"{table.source} is in neither UTF-8 nor Windows-1252. Save the file in "
             "one encoding, or name it with `encoding=`."
         )
-    for name, cells in table.text.items():  # The columns of numbers are all ASCII.
-        for row, cell in enumerate(cells.tolist()):
-            if not cell.isascii() and _is_misread_utf_8(cell):
-                raise InputError(
-                    f"{table.place(name, row)}: this cell seems to be UTF-8, and "
-                    "others are not. Save the file in one encoding, or name it with "
-                    "`encoding=`."
-                )
+    # The columns of numbers are all ASCII.
+    for text in itertools.chain(table.columns, *table.text.values()):
+        if not text.isascii() and _is_misread_utf_8(text):
+            raise InputError(
+                f"{table.source}: some text, read as {text.strip()[:40]!r}, is UTF-8, "
+                "and the rest is not. Save the file in one encoding, or name it with "
+                "`encoding=`."
+            )
 
 
 def _is_misread_utf_8(cell: str) -> bool:

@@ -27,20 +27,20 @@ def uniform(seed: int, purpose: str, keys: Keys) -> Array:
     return np.asarray((np.frombuffer(words, "<u8") >> np.uint64(11)) / 2**53)
 
 
-def numbered(features: Iterable[bytes], labels: Iterable[Hashable]) -> Iterator[bytes]:
-    """Return keys that tell equal rows apart, so that they do not all go one way.
+def keys_of(x: Array) -> Iterator[bytes]:
+    """Return a key for each row of features."""
+    return (hashlib.sha256(row.astype("<f4").tobytes()).digest() for row in x)
+
+
+def _numbered_keys(examples: Examples) -> Iterator[bytes]:
+    """Return keys that tell equal rows apart, so that they do not all go to one client.
 
     Equal rows are numbered. Taking any of them out then takes out just the last key.
     """
     seen = Counter[tuple[bytes, Hashable]]()
-    for row, label in zip(features, labels, strict=True):
-        digest = hashlib.sha256(row).digest()
-        seen[digest, label] += 1
-        yield b"%b/%d" % (digest, seen[digest, label])
-
-
-def keys_of_arrays(x: Array, y: Array) -> Keys:
-    return numbered((row.astype("<f4").tobytes() for row in x), y.tolist())
+    for key, label in zip(keys_of(examples.x), examples.y.tolist(), strict=True):
+        seen[key, label] += 1
+        yield b"%b/%d" % (key, seen[key, label])
 
 
 def deal(
@@ -62,7 +62,7 @@ def deal(
         alpha: The Dirichlet concentration.
         seed: Fixes the deal.
     """
-    draws = uniform(seed, "client", keys_of_arrays(examples.x, examples.y))
+    draws = uniform(seed, "client", _numbered_keys(examples))
     if partition == "iid":
         return (draws * clients).astype(np.intp)
     groups, public_groups = examples.y, public.y

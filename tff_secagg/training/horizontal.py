@@ -129,7 +129,7 @@ def _describe(options: Options, model: Predictor, rows: Rows, clients: int) -> s
 def _privacy_unit(options: Options) -> str:
     """Say whom ε protects."""
     if options.partition == "client":
-        return "one client that the data names, with all its rows"
+        return "one client that the data names, with all its rows that are not public"
     return (
         f"one of the {options.clients:,} simulated clients, with all rows dealt to it"
     )

@@ -11,6 +11,7 @@ import numpy as np
 from tff_secagg.data.checks import MAX_VALUES, Array
 from tff_secagg.data.examples import Examples
 from tff_secagg.data.formats.arrays import array_examples
+from tff_secagg.data.labels import client_names
 from tff_secagg.data.text_files import read_text
 from tff_secagg.errors import InputError
 
@@ -54,6 +55,14 @@ def load_leaf(
         pairs.append((np.concatenate(xs), np.concatenate(ys)))
         clients.append(np.repeat(np.array(names, object), [len(y) for y in ys]))
     return array_examples(path, pairs, clients[0], task)
+
+
+def training_users(path: Path, encoding: str | None) -> list[str]:
+    """Return all the users of data that has loaded, those without examples too."""
+    files = next(iter(leaf_files(path)), [])
+    contents = (json.loads(read_text(file, encoding)[0]) for file in files)
+    names = [str(name) for content in contents for name in content["users"]]
+    return list(client_names(np.array(names, object), lambda _: str(path)))
 
 
 def _users(path: Path, encoding: str | None) -> list[tuple[str, Array, Array]]:
