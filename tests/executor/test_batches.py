@@ -100,7 +100,7 @@ def test_new_sizes_take_the_fast_path_and_compile_nothing(packed):
     assert set(context.context().list_function_names()) <= functions
 
 
-def test_the_oracle_and_other_dataset_ops_get_a_real_dataset(packed):
+def test_the_reference_path_and_other_dataset_ops_get_a_real_dataset(packed):
     data = batched(5, 2, 2, False)
     batches = list(data.as_numpy_iterator())
     with sa.simulate(strict=False):

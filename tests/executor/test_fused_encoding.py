@@ -33,7 +33,7 @@ def outcomes(monkeypatch):
     ],
     ids=["stock", "robust_mean", "verified_mean"],
 )
-def test_means_are_the_oracles_bit_for_bit(factory, outcomes):
+def test_means_are_the_reference_paths_bit_for_bit(factory, outcomes):
     process = factory().create(VECTOR, tff.TensorType(np.float32))
     rng = np.random.default_rng(0)
     values = [np.float32(rng.normal(0, scale, SIZE)) for scale in (1e-40, 1e-3, 1, 99)]
@@ -71,7 +71,7 @@ def test_tensorflow_decides_what_overflows_or_is_not_finite(odd, taken, outcomes
     assert seen[0] == seen[1]
 
 
-def test_an_assertion_inside_the_tail_still_runs(outcomes):
+def test_an_assertion_inside_the_encoding_still_runs(outcomes):
     def checked(x):
         with tf.control_dependencies(
             [tf.raw_ops.Assert(condition=x[0] > 0, data=["no"])]

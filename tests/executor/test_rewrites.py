@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
 federated, local = tff.federated_computation, tff.tensorflow.computation
 Dataset = tf.data.Dataset
 NUMBERS, VECTOR = tff.SequenceType(np.int32), tff.TensorType(np.int32, [3])
-both_paths = pytest.mark.parametrize("optimize", [True, False], ids=["tuned", "oracle"])
+both_paths = pytest.mark.parametrize(
+    "optimize", [True, False], ids=["tuned", "reference"]
+)
 
 
 def at_each_client(function, member):

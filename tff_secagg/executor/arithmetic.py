@@ -1,13 +1,17 @@
 """Keeps TensorFlow from changing what float arithmetic gives.
 
 TensorFlow applies rules of algebra that floats do not obey, wherever it knows enough
-about shapes, constants and buffers. What it knows differs between the paths, and so
-would their answers.
+about shapes, constants and buffers. What it knows differs between the reference path
+and the tuned one, and so would their answers. These are the rules in question:
 
 - It turns ``(x * a) * b`` into ``x * (a * b)``, which changes last bits.
 - Its sum of several tensors starts with whichever one it can overwrite.
 - It turns ``x * 0`` into 0, although ``x`` may be NaN.
 - It turns ``x ** [2, 2]`` into the square of ``x``, which is not broadcast.
+
+Turning its whole optimiser off would be slow. So `configuration` turns off the one pass
+that has the rule about zeros, and `keep_as_written` edits a graph so that the other
+rules find nothing to apply to.
 """
 
 from __future__ import annotations
@@ -24,17 +28,17 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tff_secagg.executor import protos
 
 _REGROUPED_OPS = ("Add", "AddV2", "AddN", "Mul")
-# The optimiser leaves these on nodes that it has regrouped, and passes such nodes over.
-_DONE = (
+# The optimiser sets these on a node that it has regrouped, and then skips that node.
+_ALREADY_REGROUPED = (
     "_grappler_ArithmeticOptimizer_MinimizeBroadcasts",
     "_grappler_ArithmeticOptimizer_AddOpsRewriteStage",
 )
 
 
 def configuration() -> ConfigProto:
-    """Return the settings under which every path runs its graphs.
+    """Return the settings under which both paths run their graphs.
 
-    The pass that is turned off holds the rules about zeros. Another one still works
+    Constant folding holds the rule about zeros. With it off, another pass still works
     out constant expressions.
     """
     config = ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
@@ -43,6 +47,7 @@ def configuration() -> ConfigProto:
 
 
 def keep_as_written(graph_def: GraphDef) -> None:
+    """Edit a graph in place, so that the optimiser leaves its arithmetic alone."""
     _add_in_order(graph_def.node, "")
     _hide_exponents(graph_def.node, "")
     for function in graph_def.library.function:
@@ -51,13 +56,13 @@ def keep_as_written(graph_def: GraphDef) -> None:
         _hide_exponents(function.node_def, ":output:0")
     for node in protos.all_nodes(graph_def):
         if node.op in _REGROUPED_OPS:
-            for name in _DONE:
+            for name in _ALREADY_REGROUPED:
                 node.attr[name].b = True
     configure_calls(protos.all_nodes(graph_def))
 
 
 def configure_calls(nodes: Iterable[NodeDef]) -> None:
-    """A call that is not inlined is optimised apart, by settings of its own."""
+    """Give function calls our settings: one that is not inlined is optimised apart."""
     config = configuration().SerializeToString()
     for node in nodes:
         if node.op.endswith("PartitionedCall"):
@@ -68,7 +73,7 @@ def keep_grouping(ops: Iterable[tf.Operation]) -> None:
     """Mark the ops of a graph that is being traced, as `keep_as_written` does."""
     for op in ops:
         if op.type in _REGROUPED_OPS:
-            for name in _DONE:
+            for name in _ALREADY_REGROUPED:
                 op._set_attr(name, AttrValue(b=True))
 
 

@@ -2,12 +2,17 @@
 
 Setting up tf.data's iterator, and batching row by row, can cost a small client as much
 as its training. A loop that slices tensors needs neither.
+
+So a client's data that is only rows cut into batches is held as `SlicedBatches`, which
+the loops of `tuned/loops.py` read directly. `of_arrays` and `of_dataset` recognise such
+data, and return None for any other, which then stays an ordinary dataset.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +30,7 @@ from tff_secagg.executor.tensors import Array, as_tensor
 from tff_secagg.plan.nodes import SequenceSpec, TensorSpec
 
 _BOUNDS = TensorSpec(np.dtype(np.int64), (None, 2))
-_MOST_BATCHES = 1 << 20
+_MOST_BATCHES = 1 << 20  # Limits the table of bounds that a `repeat` can make.
 
 
 @dataclass(frozen=True)
@@ -57,17 +62,16 @@ def of_arrays(
     """Join a list of batches, unless they differ in more than their number of rows."""
     shapes = [[leaf.shape for leaf in row] for row in rows]
     if not shapes or not shapes[0] or any(() in row for row in shapes):
-        return None
+        return None  # No batch, no leaf, or a scalar, which has no rows.
     if any(len({shape[0] for shape in row}) > 1 for row in shapes):
-        return None
+        return None  # The leaves of one batch differ in their number of rows.
     if len({tuple(shape[1:] for shape in row) for row in shapes}) > 1:
-        return None
+        return None  # The shape of a row differs between batches.
     sizes = np.array([row[0][0] for row in shapes], np.int64)
+    ends = sizes.cumsum()
     columns = map(np.concatenate, zip(*rows, strict=True))
     leaves = list(map(as_tensor, columns, spec.leaves))
-    return SlicedBatches(
-        spec, leaves, np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1)
-    )
+    return SlicedBatches(spec, leaves, np.stack([ends - sizes, ends], 1))
 
 
 def of_dataset(
@@ -84,34 +88,52 @@ def of_dataset(
     return SlicedBatches(spec, [components[at] for at in np.argsort(order)], bounds)
 
 
-def _taken_apart(
-    dataset: tf.data.Dataset,
-) -> tuple[Sequence[tf.Tensor], NDArray[np.int64]] | None:
+class _Parts(NamedTuple):
+    """A dataset's whole tensors, in its own order, and the bounds of its batches."""
+
+    components: Sequence[tf.Tensor]
+    bounds: NDArray[np.int64]
+
+
+def _taken_apart(dataset: tf.data.Dataset) -> _Parts | None:
+    # Types are compared exactly, since a subclass may yield other elements.
     kind = type(dataset)
     if kind is batch_op._BatchDataset:
-        source = dataset._input_dataset
-        if type(source) is not from_tensor_slices_op._TensorSliceDataset:
-            return None
-        rows, size = source._tensors[0].shape[0], int(dataset._batch_size)
-        last = rows - rows % size if bool(dataset._drop_remainder) else rows
-        starts = np.arange(0, last, min(size, rows + 1))
-        return source._tensors, np.stack(
-            [starts, np.minimum(starts + min(size, rows), last)], 1
-        )
+        return _batched(dataset)
     if kind is prefetch_op._PrefetchDataset:
         return _taken_apart(dataset._input_dataset)
     if kind is repeat_op._RepeatDataset:
-        found, times = _taken_apart(dataset._input_dataset), int(dataset._count)
-        if found is None or not 0 <= times * max(len(found[1]), 1) <= _MOST_BATCHES:
-            return None
-        return found[0], np.tile(found[1], (times, 1))
+        return _repeated(_taken_apart(dataset._input_dataset), int(dataset._count))
     if kind is concatenate_op._ConcatenateDataset:
-        first, second = map(_taken_apart, dataset._inputs())
-        if first is None or second is None:
-            return None
-        pairs = list(zip(first[0], second[0], strict=True))
-        if any(a.shape[1:] != b.shape[1:] for a, b in pairs):
-            return None
-        bounds = np.concatenate([first[1], second[1] + first[0][0].shape[0]])
-        return [tf.concat(pair, 0) for pair in pairs], bounds
+        return _joined(*map(_taken_apart, dataset._inputs()))
     return None
+
+
+def _batched(dataset: tf.data.Dataset) -> _Parts | None:
+    source = dataset._input_dataset
+    if type(source) is not from_tensor_slices_op._TensorSliceDataset:
+        return None
+    rows, size = source._tensors[0].shape[0], int(dataset._batch_size)
+    used = rows - rows % size if bool(dataset._drop_remainder) else rows
+    size = min(size, rows + 1)  # A huge batch size would overflow below.
+    starts = np.arange(0, used, size)
+    ends = np.minimum(starts + size, used)
+    return _Parts(source._tensors, np.stack([starts, ends], 1))
+
+
+def _repeated(once: _Parts | None, times: int) -> _Parts | None:
+    # A negative count repeats for ever.
+    if once is None or not 0 <= times * max(len(once.bounds), 1) <= _MOST_BATCHES:
+        return None
+    return _Parts(once.components, np.tile(once.bounds, (times, 1)))
+
+
+def _joined(first: _Parts | None, second: _Parts | None) -> _Parts | None:
+    if first is None or second is None:
+        return None
+    pairs = list(zip(first.components, second.components, strict=True))
+    if any(a.shape[1:] != b.shape[1:] for a, b in pairs):
+        return None
+    rows_before = first.components[0].shape[0]
+    bounds = np.concatenate([first.bounds, second.bounds + rows_before])
+    return _Parts([tf.concat(pair, 0) for pair in pairs], bounds)

@@ -1,4 +1,17 @@
-"""Sequences at run time: variant tensors that hold a ``tf.data`` dataset."""
+"""TFF's sequences at run time: variant tensors that hold a ``tf.data`` dataset.
+
+A graph takes and returns a dataset as one opaque tensor of dtype ``variant``. This file
+makes, reads and copies such tensors. Two things make that harder than it sounds.
+
+A dataset's element is a flat list of *components*, whose order may differ from that of
+the *leaves* of its TFF type, because tf.data sorts a mapping's fields. A `SequenceSpec`
+relates the two orders.
+
+A dataset can also have state. A seeded shuffle gives each new iterator another order,
+and caches are named resources of the process. TFF serialises a dataset for each reader,
+which resets that state. We mostly skip the serialising, and so must make a fresh copy
+wherever the state would show.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +29,8 @@ from tff_secagg.plan.nodes import SequenceSpec
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _IGNORE_EXTERNAL_STATE = 1
 _RESHUFFLING_OPS = {"ShuffleDataset", "ShuffleDatasetV3", "RandomDatasetV2"}
-# The last input of these names a resource of the process. Given the other op's output
-# instead, they make a new one.
+# The last input of each key's op names a resource of the process. If it is given the
+# output of the value's op instead, it makes a new resource.
 _NEW_RESOURCE = {
     "ShuffleDatasetV3": "DummySeedGenerator",
     "RandomDatasetV2": "DummySeedGenerator",
@@ -51,6 +64,7 @@ def from_elements(rows: Sequence[Sequence[tf.Tensor]], spec: SequenceSpec) -> tf
     if rows:
         tensors = [row[at] for row in rows for at in spec.known_order]
         return tf.raw_ops.ListDataset(tensors=tensors, **_signature(spec))
+    # ListDataset needs at least one element, so make one and take none.
     filler = [tf.zeros(leaf.smallest_shape, leaf.dtype) for leaf in spec.leaves]
     one = from_elements([filler], spec)
     return tf.raw_ops.TakeDataset(input_dataset=one, count=0, **_signature(spec))
@@ -84,6 +98,7 @@ def _permutation(
 
 
 def to_graph(variant: tf.Tensor) -> tf.Tensor:
+    """Return a string tensor with a graph that builds the dataset, data included."""
     return tf.raw_ops.DatasetToGraphV2(
         input_dataset=variant, external_state_policy=_IGNORE_EXTERNAL_STATE
     )
@@ -135,6 +150,7 @@ def for_another_process(variant: tf.Tensor) -> bytes:
 
 
 def _renew_resources(graph_def: GraphDef, of_ops: Collection[str]) -> None:
+    """Make these ops start with resources of their own."""
     for node in list(graph_def.node):
         if node.op in of_ops and node.op in _NEW_RESOURCE:
             maker = protos.make_node(f"{node.name}/resource", _NEW_RESOURCE[node.op])
@@ -143,6 +159,7 @@ def _renew_resources(graph_def: GraphDef, of_ops: Collection[str]) -> None:
 
 
 def _may_reshuffle(dataset: tf.data.Dataset) -> bool:
+    """Tell, without serialising it, whether a dataset may hold a seeded shuffle."""
     if isinstance(dataset, _VariantDataset):  # Its parts are hidden from Python.
         return True
     if hasattr(dataset, "_seed2") and (int(dataset._seed) or int(dataset._seed2)):

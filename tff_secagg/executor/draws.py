@@ -1,10 +1,18 @@
 """Makes random ops with a fixed seed differ between clients, yet repeat between runs.
 
-Left alone, such an op gives every client the same draw in a new session, and in a
-shared one it deals its draws out in whatever order the threads arrive. Here each run
-of a graph gets a draw number that depends only on the call and the client. There are
-two ways to use it: `reseeded` suits any graph but needs a new session for each run,
-and `counted` lets one function serve every client.
+Left alone, such an op gives every client the same draw in a new session, so that all
+would get the same dropout mask. In a shared session it deals its draws out in whatever
+order the threads arrive, so that no experiment could be repeated.
+
+Here each run of a graph gets a *draw number* from `Runner.draw`, which depends only on
+the call and the client. There are two ways to feed it to the graph:
+
+- `reseeded` mixes it into each op's seed. That suits any graph, but the seeds are
+  constants, so every run needs a new session.
+- `counted` replaces each seeded op by its stateless twin, whose seed is a counter that
+  starts at the draw number. One compiled function then serves every client.
+
+These draws are for repeatable experiments. Privacy noise is in `secret_draws.py`.
 """
 
 from __future__ import annotations
@@ -30,6 +38,7 @@ _INT64 = {"type": protos.INT64}
 
 
 def is_seeded(graph: LocalGraph) -> bool:
+    """Tell whether any random op in a graph has a fixed seed."""
     return any(map(_has_seed, protos.all_nodes(graph.graph_def)))
 
 
@@ -94,7 +103,10 @@ def counted(graph: LocalGraph, prefix: str) -> LocalGraph:
 
 
 def is_counter(node: NodeDef) -> bool:
-    name: bytes = node.attr["shared_name"].s if node.op == "VarHandleOp" else b""
+    """Tell whether a node is the handle of a variable that `counted` added."""
+    if node.op != "VarHandleOp":
+        return False
+    name: bytes = node.attr["shared_name"].s
     return name.startswith(_COUNTER.encode())
 
 

@@ -1,7 +1,8 @@
 """Makes a variable or table that is built from another wait for that one's initialiser.
 
 TFF groups all initialisers under one op, in no order, so ``tf.Variable(a * 2)`` races
-with the initialiser of ``a``.
+with the initialiser of ``a``. Here each op that uses a resource during initialisation
+gets a control input from the ops that fill that resource.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ def in_order(graph_def: GraphDef, grouped: str) -> str:
     for name in running:
         for source in nodes[name].input:
             readers[protos.node_of(source)].append(name)
+    # Copy the nodes that must wait, and everything downstream of them.
     copied, pending = set[str](), list(waits)
     while pending:
         if (name := pending.pop()) not in copied:
@@ -40,7 +42,9 @@ def in_order(graph_def: GraphDef, grouped: str) -> str:
 
     def moved(reference: str) -> str:
         name = protos.node_of(reference)
-        return reference.replace(name, f"{_SCOPE}/{name}", name in copied)
+        if name not in copied:
+            return reference
+        return reference.replace(name, f"{_SCOPE}/{name}", 1)
 
     for name in sorted(copied):
         copy = graph_def.node.add()
@@ -81,6 +85,7 @@ def initializers_by_resource(
 def _ungrouped(
     nodes: Mapping[str, NodeDef], references: Iterable[str]
 ) -> Iterator[str]:
+    """Yield the ops that do the work behind any ``NoOp`` that only groups them."""
     for name in map(protos.node_of, references):
         if nodes[name].op == "NoOp":
             yield from _ungrouped(nodes, nodes[name].input)

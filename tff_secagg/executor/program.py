@@ -1,9 +1,18 @@
-"""Runs one party's local work: a list of calls, each on the plain or the tuned path."""
+"""Runs one party's local work in a stage, on the reference path or the tuned one.
+
+The plan gives that work as a list of `Call`s. Each applies an operation, usually a
+TensorFlow graph, to some *slots* and fills others. A slot stands for one tensor or
+dataset, and at run time a dict maps its id to the party's value.
+
+The same calls run for every client in every round, so a `Program` makes its decisions
+once. It joins neighbouring graphs that the tuned path can take into one step, and gives
+every other call a step of its own. `Program.run` then only calls the steps in turn.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -11,17 +20,24 @@ from tff_secagg.bridge import refusals
 from tff_secagg.errors import ExecutionError
 from tff_secagg.executor import building, datasets, draws, sequences, tensors, xla
 from tff_secagg.executor.local_graph import LocalGraph
-from tff_secagg.executor.plain import run_plain
+from tff_secagg.executor.reference import run_reference
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.sequences import Action
 from tff_secagg.executor.tuned.eligibility import obstacle, only_reduces
 from tff_secagg.executor.tuned.fused import graph_of
-from tff_secagg.executor.tuned.fused_encoding import Tail
+from tff_secagg.executor.tuned.fused_encoding import FusedEncoding
 from tff_secagg.executor.tuned.step import TunedStep
 from tff_secagg.plan import operations
 from tff_secagg.plan.nodes import Call, Place, Routine, SequenceSpec, Slot
 
 Values: TypeAlias = dict[int, tf.Tensor]  # By slot id.
+
+
+class _Group(NamedTuple):
+    """The calls that make one step. Only a tuned step can have more than one."""
+
+    tuned: bool
+    calls: list[Call]
 
 
 class Program:
@@ -39,6 +55,7 @@ class Program:
         groups = _grouped(_sources_first(calls), optimize)
         needed = set(wanted)
         sliceable = _sliceable(groups, needed)
+        # Backwards, so that a tuned step returns only what something later reads.
         for tuned, group in reversed(groups):
             if tuned:
                 made = [slot for call in group for slot in call.writes]
@@ -73,7 +90,7 @@ class Program:
 
 
 class Function:
-    """A routine, ready to be applied."""
+    """A `Routine`, such as the function of a ``sequence_map``, ready to be applied."""
 
     def __init__(self, routine: Routine, optimize: bool) -> None:
         self._program = Program(routine.calls, routine.results, optimize)
@@ -88,7 +105,10 @@ class Function:
 
 
 def _sources_first(calls: Sequence[Call]) -> list[Call]:
-    """Move forward what waits for no graph, so that it does not come between two."""
+    """Move the calls that depend on no graph, such as constants, to the front.
+
+    Otherwise one could stand between two graphs, and keep them from being fused.
+    """
     early, late, from_graphs = [], [], set[Slot]()
     for call in calls:
         if isinstance(call.operation, LocalGraph) or from_graphs & set(call.reads):
@@ -99,39 +119,53 @@ def _sources_first(calls: Sequence[Call]) -> list[Call]:
     return early + late
 
 
-def _grouped(calls: list[Call], optimize: bool) -> list[tuple[bool, list[Call]]]:
+def _grouped(calls: list[Call], optimize: bool) -> list[_Group]:
     """Cut calls into steps, and say which take the tuned path."""
-    groups: list[tuple[bool, list[Call]]] = []
-    can_join = False
+    groups: list[_Group] = []
+    last_is_open = False  # Whether the last group can take another graph.
     for call in calls:
         graph = call.operation
-        tuned = optimize and isinstance(graph, LocalGraph) and obstacle(graph) is None
-        seeded = isinstance(graph, LocalGraph) and draws.is_seeded(graph)
-        if tuned and not seeded and can_join:
-            groups[-1][1].append(call)
+        if not optimize or not isinstance(graph, LocalGraph) or obstacle(graph):
+            groups.append(_Group(tuned=False, calls=[call]))
+            last_is_open = False
+        elif draws.is_seeded(
+            graph
+        ):  # It needs a draw number, and so a step, to itself.
+            groups.append(_Group(tuned=_counts_draws(call), calls=[call]))
+            last_is_open = False
+        elif last_is_open:
+            groups[-1].calls.append(call)
         else:
-            groups.append((tuned and (not seeded or _counts_draws(call)), [call]))
-        can_join = tuned and not seeded
+            groups.append(_Group(tuned=True, calls=[call]))
+            last_is_open = True
     return groups
 
 
 def _counts_draws(call: Call) -> bool:
-    """The server's draws are left as they are, so a seeded model starts as on TFF."""
+    """Tell whether a seeded graph gets its draws by `draws.counted`.
+
+    The server's graphs never do. They keep TensorFlow's own random ops, so that a
+    seeded model starts with the same weights as on TFF's runtime.
+    """
     return call.place is Place.CLIENTS and draws.can_be_counted(graph_of(call))
 
 
-def _sliceable(groups: list[tuple[bool, list[Call]]], wanted: set[Slot]) -> set[Slot]:
+def _sliceable(groups: list[_Group], wanted: set[Slot]) -> set[Slot]:
     """Return the datasets that nothing reads but tuned graphs that only reduce them."""
     reduced, otherwise = set[Slot](), set(wanted)
     for tuned, group in groups:
-        only = tuned and all(only_reduces(graph_of(call)) for call in group)
-        (reduced if only else otherwise).update(s for call in group for s in call.reads)
+        read = [slot for call in group for slot in call.reads]
+        if tuned and all(only_reduces(graph_of(call)) for call in group):
+            reduced.update(read)
+        else:
+            otherwise.update(read)
     return {slot for slot in reduced - otherwise if isinstance(slot.spec, SequenceSpec)}
 
 
 def _single(call: Call, optimize: bool, sliceable: set[Slot]) -> Action:
+    """Return the step for a call that is not on the tuned path."""
     if isinstance(call.operation, LocalGraph):
-        return _alone(call, call.operation)
+        return _on_reference_path(call, call.operation)
     loaded = {s for s in call.writes if isinstance(s.spec, SequenceSpec)}
     step = _operation(call, optimize, as_slices=loaded <= sliceable)
 
@@ -142,21 +176,27 @@ def _single(call: Call, optimize: bool, sliceable: set[Slot]) -> Action:
     return live_outputs
 
 
-def _alone(call: Call, graph: LocalGraph) -> Action:
+def _on_reference_path(call: Call, graph: LocalGraph) -> Action:
     seeded = draws.is_seeded(graph)
-    count = seeded and _counts_draws(call)
-    prepared = draws.counted(graph, "plain") if count else graph
+    # Counted if the tuned path would count it, so that both paths draw the same.
+    counted = seeded and _counts_draws(call)
+    if counted:
+        graph = draws.counted(graph, "reference")
 
     def run(values: list[tf.Tensor], runner: Runner) -> list[tf.Tensor]:
-        draw = runner.draw(prepared) if seeded else 0
-        own = draws.reseeded(prepared, draw) if seeded and not count else prepared
+        own, draw = graph, 0
+        if seeded:
+            draw = runner.draw(graph)
+            if not counted:
+                own = draws.reseeded(graph, draw)
         inputs = dict(zip(call.inputs, values, strict=True))
-        return run_plain(own, inputs, list(call.outputs), draw)
+        return run_reference(own, inputs, list(call.outputs), draw)
 
     return run
 
 
 def _operation(call: Call, optimize: bool, as_slices: bool) -> Action:
+    """Return the step for a call whose operation is not a TensorFlow graph."""
     match operation := call.operation:
         case operations.Literal(value):
             constant = [tensors.as_tensor(value, call.writes[0].tensor)]
@@ -168,7 +208,7 @@ def _operation(call: Call, optimize: bool, as_slices: bool) -> Action:
             return lambda values, runner: compiled(values)
         case operations.Tamper(tags):
             return lambda values, runner: runner.tamper(tags, values)
-        case Tail():
+        case FusedEncoding():
             return lambda values, runner: [operation(values)]
         case operations.Copy():
             return lambda values, runner: [datasets.fresh_copy(values[0])]

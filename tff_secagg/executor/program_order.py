@@ -84,7 +84,16 @@ def _order(
     running: Collection[str],
     untouched: Collection[str],
 ) -> list[str]:
-    """Chain ``nodes``, given in the order they were made. Return the last writes."""
+    """Add control inputs between the uses of each resource. Return the last writes.
+
+    A read waits for the last write, and a write for that and for every read since.
+
+    Args:
+        nodes: In the order in which they were made, which is the program's.
+        resources: The names of the variables and tables.
+        running: The nodes that run. The others are passed over.
+        untouched: Nodes that others may wait for, but that get no new inputs.
+    """
     last_write: dict[str, str] = {}
     reads_since = defaultdict[str, list[str]](list)
     for name, node in nodes.items():

@@ -1,4 +1,12 @@
-"""Small helpers for reading and writing TensorFlow's graph protos."""
+"""Small helpers for reading and writing TensorFlow's graph protos.
+
+A `GraphDef` has a list of nodes, and a library of functions with nodes of their own. A
+node names each input by a *reference*, which is spelled in one of three ways:
+
+- ``a`` or ``a:1`` is an output of the node ``a``, at the top of a graph.
+- ``a:output:0`` is the same inside a function, where the op's name for it is needed.
+- ``^a`` is a control input: it carries no value, and only makes the node wait.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +75,7 @@ def reached_by(nodes: Mapping[str, NodeDef], starts: Sequence[str]) -> dict[str,
 
 
 def library_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
+    """Yield the nodes of all of a graph's functions."""
     for function in graph_def.library.function:
         yield from function.node_def
 
@@ -109,6 +118,7 @@ def constant(name: str, value: object, dtype: tf.DType) -> NodeDef:
 
 
 def call_node(name: str, function: FunctionDef, inputs: Iterable[str]) -> NodeDef:
+    """Make a node that calls a function."""
     signature = function.signature
     return make_node(
         name,

@@ -1,4 +1,10 @@
-"""Whoever runs a program: the server, or one client in one stage."""
+"""The party on whose behalf a program runs: the server, or one client in one stage.
+
+A `Program` is compiled once and shared by all clients, so whatever differs between them
+comes from the `Runner` that is passed to each step: the number for seeded random ops,
+the client's own arguments, and its selects and attacks. The executor knows nothing of
+the network, so `runtime/turn.py` supplies those last three in its subclass `Turn`.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +43,10 @@ class Runner:
     _runs: Counter[bytes] = field(default_factory=Counter)
 
     def draw(self, graph: LocalGraph) -> int:
-        """Number this run of a seeded graph. The server's first is 0, as on TFF."""
+        """Return the draw number for this run of a seeded graph; see `draws.py`.
+
+        The server's very first is 0, which leaves the seeds as they are on TFF.
+        """
         identity = (self.call, self.draw_key, self.stage, self._runs[graph.digest])
         self._runs[graph.digest] += 1
         return 0 if identity == (0, None, 0, 0) else number_for(*identity)

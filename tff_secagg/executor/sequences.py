@@ -1,4 +1,10 @@
-"""TFF's operators on sequences, as steps of a program."""
+"""TFF's operators on sequences, and its selects, as steps of a program.
+
+Each function here takes an operation of the plan, and returns the `Action` that runs
+it. An action gets the call's inputs as one flat list, in the order that the operation's
+docstring gives. The loop over the elements is in Python, so that the function applied
+to each can be any TFF computation.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +17,7 @@ from tff_secagg.executor import datasets
 from tff_secagg.executor.runner import Runner, number_for
 from tff_secagg.plan import operations
 
+# A step of a program: from its inputs, and the party that runs it, to its outputs.
 Action: TypeAlias = Callable[[list[tf.Tensor], Runner], Sequence[tf.Tensor]]
 
 
@@ -25,10 +32,10 @@ def sequence_map(operation: operations.SequenceMap, function: Action) -> Action:
 
 
 def sequence_reduce(operation: operations.SequenceReduce, function: Action) -> Action:
-    split = 1 + len(operation.routine.results)
+    first_capture = 1 + len(operation.routine.results)
 
     def run(values: list[tf.Tensor], runner: Runner) -> list[tf.Tensor]:
-        state, captures = values[1:split], values[split:]
+        state, captures = values[1:first_capture], values[first_capture:]
         for element in datasets.elements(values[0], operation.source):
             state = list(function([*state, *element, *captures], runner))
         return state
@@ -40,24 +47,24 @@ def sequence_sum(operation: operations.SequenceSum) -> Action:
     leaves = operation.source.leaves
 
     def run(values: list[tf.Tensor], runner: Runner) -> list[tf.Tensor]:
-        totals = None
-        for element in datasets.elements(values[0], operation.source):
+        elements = datasets.elements(values[0], operation.source)
+        totals = next(elements, [])
+        for element in elements:
             # Unlike `+`, AddN refuses shapes that differ, rather than broadcast them.
-            totals = [
-                tf.raw_ops.AddN(inputs=list(pair))
-                for pair in zip(element, *filter(None, [totals]), strict=True)
-            ]
+            pairs = zip(element, totals, strict=True)
+            totals = [tf.raw_ops.AddN(inputs=list(pair)) for pair in pairs]
         return totals or [tf.zeros(leaf.smallest_shape, leaf.dtype) for leaf in leaves]
 
     return run
 
 
 def select(operation: operations.Slices, function: Action) -> Action:
-    split = len(operation.routine.parameters)
+    """A client fetches a slice for each of its keys; ``function`` is ``select_fn``."""
+    first_capture = len(operation.routine.parameters)
 
     def run(values: list[tf.Tensor], client: Runner) -> list[tf.Tensor]:
         max_key = int(values.pop()) if operation.secure else None
-        table, captures = values[1:split], values[split:]
+        table, captures = values[1:first_capture], values[first_capture:]
 
         def make_slice(key: int) -> list[tf.Tensor]:
             # A seeded draw follows the key, whichever client asks for it first.

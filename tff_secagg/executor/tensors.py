@@ -1,6 +1,13 @@
 """Tensors at run time, and the bytes in which they travel outside a secure sum.
 
-Each tensor is a header (dtype, rank, content length), its dimensions and its content.
+Every client's values cross between NumPy and TensorFlow, and the public conversions
+copy more often than they need to. `as_array` and `as_tensor` do it with the fewest
+copies.
+
+`encode` and `decode` give broadcasts and plain uploads a real form on the wire, so that
+traffic can be counted and hooks can alter it. A message is a version byte, and then for
+each tensor a header (dtype, rank, length of the content), its dimensions, and its
+content. Integers in headers and dimensions are little-endian.
 """
 
 from __future__ import annotations
@@ -23,13 +30,18 @@ Array: TypeAlias = NDArray[np.generic]
 
 _VERSION = b"\x01"
 _HEADER = struct.Struct("<BBQ")
-_ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 16  # In bytes.
+# TensorFlow takes over an array without a copy if it starts at a multiple of 64 bytes.
+_ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 16
 
 
 def as_array(tensor: tf.Tensor) -> Array:
     """View a tensor without copying it. The view must not be written to."""
-    value = tensor if isinstance(tensor, np.ndarray) else tensor._numpy()
-    return np.asarray(value, object if type(value) is bytes else None)
+    if isinstance(tensor, np.ndarray):  # A fused encoding gives an array already.
+        return np.asarray(tensor)
+    value = tensor._numpy()
+    if type(value) is bytes:  # NumPy's own string type would drop trailing zeros.
+        return np.asarray(value, object)
+    return np.asarray(value)
 
 
 def as_tensor(value: object, spec: TensorSpec) -> tf.Tensor:

@@ -1,4 +1,8 @@
-"""Runs ``tff.jax.computation``s with JAX's own CPU back end."""
+"""Runs ``tff.jax.computation``s with JAX's own CPU back end.
+
+Such a computation holds an XLA program in the place of a TensorFlow graph. It is
+compiled once, and run in the same way whether or not a simulation optimises.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Calls a function that TensorFlow knows by name, on the CPU and with our settings."""
+"""Calls a function that TensorFlow knows by name, on the CPU and with our settings.
+
+The public way to call a function checks and converts each input in Python, which costs
+a small client more than its work. Our inputs are tensors of the right types already, so
+this goes straight to TensorFlow's C++ entry point.
+"""
 
 from __future__ import annotations
 

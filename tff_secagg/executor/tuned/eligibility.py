@@ -1,4 +1,9 @@
-"""When the rewrites of the tuned path are sound. docs/architecture.md lists them."""
+"""Says which graphs the tuned path can take without changing their results.
+
+That path turns a graph into a function, and gives each call its own anonymous variables
+and tables. A few kinds of graph would not survive one change or the other, and take the
+reference path instead. docs/architecture.md lists the same conditions.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +15,14 @@ from tff_secagg.executor.tuned import resources
 
 
 def obstacle(graph: LocalGraph) -> str | None:
-    """Return why a graph must take the plain path, or None if it can be tuned."""
+    """Return why a graph must take the reference path, or None if it need not."""
     definitions = filter(None, map(op_def_registry.get, graph.ops))
     if any(output.is_ref for op in definitions for output in op.output_arg):
         return "a function cannot hold a reference variable"
     if graph.ops & {"Switch", "Enter"}:
         return "a function cannot be relied on to run v1 control flow"
 
+    # The nodes that make a variable or a table.
     makers = [node for node in graph.graph_def.node if resources.is_named(node)]
     names = {node.attr["shared_name"].s or node.name.encode() for node in makers}
     if any(map(resources.is_named, protos.library_nodes(graph.graph_def))):
@@ -42,7 +48,7 @@ def only_reduces(graph: LocalGraph) -> bool:
 
     They can then be given as slices of tensors, which no other op would understand.
     """
-    others = (op for op in graph.ops - {"ReduceDataset"})
+    others = graph.ops - {"ReduceDataset"}
     return not graph.returns_dataset and not any(
         "Dataset" in op or "Iterator" in op for op in others
     )

@@ -1,91 +1,122 @@
-"""The compiled twin of a `Tail`. Importing this loads numba."""
+"""The compiled kernel that runs a `FusedEncoding`. Importing this loads numba.
+
+Compiling takes seconds, so there is one kernel for every chain of ops: a small
+interpreter. `run` translates the ops into instructions, and `_apply` runs them all on
+one tile of the tensor before it moves to the next. Each instruction is a simple loop
+over the tile, which the compiler vectorises.
+
+The result must be TensorFlow's, bit for bit. Where that depends on the processor or the
+library, as it does for NaN and for casts that overflow, the kernel gives up.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tff_secagg.crypto.compiled import Array
 from tff_secagg.crypto.kernels import kernel
+from tff_secagg.executor.protos import INT64
+from tff_secagg.executor.tuned.encoding_ops import EncodingOp
 
-if TYPE_CHECKING:
-    from tff_secagg.executor.tuned.fused_encoding import Link
+_MULTIPLY, _ADD, _CLIP, _ROUND, _TRUNCATE, _BITS, _ADD_INTEGER, _CLIP_INTEGER = range(8)
+_TILE = 1024  # Values that stay in the first-level cache together.
 
-_MULTIPLY, _ADD, _CLIP, _ROUND, _TRUNCATE, _BITS, _ADD_WHOLE, _CLIP_WHOLE = range(8)
-_TILE = 1024
-_WHOLE = tf.int64.as_datatype_enum
+
+class _Instruction(NamedTuple):
+    """What to do to each value, with a factor, a term, or a lower and upper limit."""
+
+    code: int
+    first: float = 0
+    second: float = 0
 
 
 def run(
-    links: Sequence[Link], operands: Sequence[list[float]], source: Array, result: Array
+    ops: Sequence[EncodingOp],
+    operands: Sequence[list[float]],
+    source: Array,
+    result: Array,
 ) -> bool:
-    """Fill ``result``, or return False where TensorFlow's own rules must decide.
-
-    Those are for values that are not finite, and for casts that overflow.
-    """
-    tiny = float(np.finfo(source.dtype).tiny)
-    codes, floats, wholes = [], [], []
-    for link, own in zip(links, operands, strict=True):
-        whole = link.takes == _WHOLE
-        least = float(np.finfo(tf.as_dtype(link.takes).name).tiny) if not whole else 0
-        if any(not math.isfinite(x) or 0 < abs(x) < least for x in own):
+    """Fill ``result``, or return False where TensorFlow's own rules must decide."""
+    # Operands go in two tables, since a float64 cannot hold every int64.
+    codes, floats, integers = [], [], []
+    for op, scalars in zip(ops, operands, strict=True):
+        if op.name == "Cast" and op.gives != INT64:
+            continue  # A tile holds float64 from the start.
+        if (instruction := _instruction(op, scalars)) is None:
             return False
-        lowest, highest = (-(2**63), 2**63 - 1) if whole else (-math.inf, math.inf)
-        add, clip = (_ADD_WHOLE, _CLIP_WHOLE) if whole else (_ADD, _CLIP)
-        match link.op, own:
-            case "Cast", _ if link.gives != _WHOLE:
-                continue  # A tile holds float64 from the start.
-            case (("Mul" | "MulNoNan"), [factor]) if factor:
-                step = _MULTIPLY, factor, 0.0
-            case "AddV2", [term]:
-                step = add, term, 0
-            case "Sub", [term] if term != lowest:
-                step = add, -term, 0
-            case "ClipByValue", [low, high] if low <= high:
-                step = clip, low, high
-            case "Minimum", [high]:
-                step = clip, lowest, high
-            case "Maximum", [low]:
-                step = clip, low, highest
-            case (("Round" | "Rint"), _):
-                step = _ROUND, 0, 0
-            case (("Cast" | "Bitcast"), _):
-                step = _TRUNCATE if link.op == "Cast" else _BITS, 0, 0
-            case _:
-                return False
-        codes.append(step[0])
-        floats.append((0.0, 0.0) if whole else step[1:])
-        wholes.append(step[1:] if whole else (0, 0))
-    steps = np.array(codes), np.array(floats, np.float64), np.array(wholes, np.int64)
-    return bool(_apply(*steps, tiny, source, result))
+        codes.append(instruction.code)
+        if op.takes == INT64:
+            floats.append((0.0, 0.0))
+            integers.append((instruction.first, instruction.second))
+        else:
+            floats.append((instruction.first, instruction.second))
+            integers.append((0, 0))
+    tables = np.array(codes), np.array(floats, np.float64), np.array(integers, np.int64)
+    tiny = float(np.finfo(source.dtype).tiny)
+    return bool(_apply(*tables, tiny, source, result))
+
+
+def _instruction(op: EncodingOp, scalars: list[float]) -> _Instruction | None:
+    """Translate an op, or return None if its scalars make it a special case."""
+    lowest: float
+    highest: float
+    if op.takes == INT64:
+        add, clip, lowest, highest = _ADD_INTEGER, _CLIP_INTEGER, -(2**63), 2**63 - 1
+    else:
+        add, clip, lowest, highest = _ADD, _CLIP, -math.inf, math.inf
+        tiny = float(np.finfo(tf.as_dtype(op.takes).name).tiny)
+        if any(not math.isfinite(x) or 0 < abs(x) < tiny for x in scalars):
+            return None
+    match op.name, scalars:
+        case (("Mul" | "MulNoNan"), [factor]) if factor:
+            return _Instruction(_MULTIPLY, factor)
+        case "AddV2", [term]:
+            return _Instruction(add, term)
+        case "Sub", [term] if term != lowest:  # The lowest int64 has no negative.
+            return _Instruction(add, -term)
+        case "ClipByValue", [low, high] if low <= high:
+            return _Instruction(clip, low, high)
+        case "Minimum", [high]:
+            return _Instruction(clip, lowest, high)
+        case "Maximum", [low]:
+            return _Instruction(clip, low, highest)
+        case (("Round" | "Rint"), _):
+            return _Instruction(_ROUND)
+        case "Cast", _:
+            return _Instruction(_TRUNCATE)
+        case "Bitcast", _:
+            return _Instruction(_BITS)
+    return None
 
 
 @kernel
 def _apply(
     codes: Array,
     floats: Array,
-    wholes: Array,
+    integers: Array,
     tiny: float,
     source: Array,
     result: Array,
 ) -> bool:
+    """Floats are worked on in ``tile``, and integers, once cast, in ``result``."""
     room = np.empty(_TILE, np.float64)
     for start in range(0, len(source), _TILE):
         given, out = source[start : start + _TILE], result[start : start + _TILE]
-        tile, odd = room[: len(given)], 0
+        tile = room[: len(given)]
+        special = 0  # Counted, as leaving a loop early would stop its vectorisation.
         for i in range(len(tile)):
             value = np.float64(given[i])
-            odd += not abs(value) < np.inf
-            tile[i] = (
-                value if abs(value) >= tiny else value * 0.0
-            )  # As TensorFlow does.
+            special += not abs(value) < np.inf
+            # TensorFlow reads a subnormal float as zero.
+            tile[i] = value if abs(value) >= tiny else value * 0.0
         for k in range(len(codes)):
             code, a, b = codes[k], floats[k, 0], floats[k, 1]
-            m, n = wholes[k, 0], wholes[k, 1]
+            m, n = integers[k, 0], integers[k, 1]
             if code == _MULTIPLY:
                 for i in range(len(tile)):
                     tile[i] *= a
@@ -102,22 +133,22 @@ def _apply(
                     tile[i] = np.rint(tile[i])
             elif code == _TRUNCATE:
                 for i in range(len(tile)):
-                    odd += not abs(tile[i]) < 2.0**63
-                if not odd:
+                    special += not abs(tile[i]) < 2.0**63
+                if not special:
                     for i in range(len(tile)):
                         out[i] = np.int64(tile[i])
             elif code == _BITS:
                 bits = tile.view(np.int64)
                 for i in range(len(tile)):
                     # The bits of a zero show its sign, on which libraries disagree.
-                    odd += not abs(tile[i]) >= tiny
+                    special += not abs(tile[i]) >= tiny
                     out[i] = bits[i]
-            elif code == _ADD_WHOLE:
+            elif code == _ADD_INTEGER:
                 for i in range(len(out)):
                     out[i] += m
             else:
                 for i in range(len(out)):
                     out[i] = max(min(out[i], n), m)
-        if odd:
+        if special:
             return False
     return True

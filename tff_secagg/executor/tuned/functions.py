@@ -1,4 +1,15 @@
-"""Converts a graph to a TensorFlow function that initialises itself on every call."""
+"""Converts a graph to a TensorFlow function that initialises itself on every call.
+
+TFF's graphs are made for a session: it runs the initialisers, and then, in a separate
+run, the outputs. A function has only one run. TensorFlow's own converter would leave
+the initialisers out, and the variables would then keep one client's values for the
+next.
+
+So `_Converter` writes the function's proto itself. It copies the nodes of each of the
+session's runs into a scope of their own, and orders the scopes with control inputs.
+Placeholders become parameters, and variables and tables become anonymous. The functions
+that the graph calls are copied too, under new names, and their loops are rewritten.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +24,7 @@ from tff_secagg.executor import arithmetic, draws, protos
 from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.tuned import loops, resources
 
+# Every function's last two parameters: TFF's session token, and the draw number.
 TOKEN, DRAW = "session_token", "draw"
 
 
@@ -26,6 +38,7 @@ def to_functions(
     """Return the function ``name`` and then all that it calls, named after it.
 
     It takes ``inputs``, a session token and a draw number, and returns ``outputs``.
+    With ``sliced``, it takes each dataset as `SlicedBatches.packed`.
     """
     library = {f.signature.name: f for f in graph.graph_def.library.function}
     entry = _Converter(graph, inputs, library).function(name, outputs)
@@ -60,6 +73,7 @@ class _Converter:
         ports = {f"input_{at}": graph.inputs[at] for at in inputs}
         self._parameters = {name: port.dtype for name, port in ports.items()}
         self._parameters.update({TOKEN: protos.STRING, DRAW: protos.INT64})
+        # By the name of each placeholder, the parameter that takes its place.
         self._fed = {protos.node_of(port.tensor): name for name, port in ports.items()}
         self._fed[protos.node_of(graph.session_token)] = TOKEN
         self._fed[draws.DRAW_NUMBER] = DRAW
@@ -81,6 +95,7 @@ class _Converter:
         return protos.make_function(name, self._parameters, nodes, results, effects)
 
     def _run(self, scope: str, targets: list[str], after: list[str]) -> list[NodeDef]:
+        """Copy what ``targets`` need. Stateful nodes wait for ``after``."""
         copies = []
         for name in sorted(protos.ancestors(self._nodes, targets)):
             node, own_name = self._nodes[name], f"{scope}/{name}"
@@ -107,6 +122,7 @@ class _Converter:
         return protos.make_node(name, "EnsureShape", [parameter], T=dtype, shape=shape)
 
     def _handle(self, node: NodeDef) -> str:
+        """Return a reference to the one anonymous resource that all runs share."""
         if node.name not in self._handles:
             self._handles[node.name] = _renamed(node, f"shared/{node.name}")
             resources.make_anonymous(self._handles[node.name])
@@ -134,6 +150,7 @@ class _Converter:
 
 
 def _output_count(node: NodeDef, output: OpDef.ArgDef) -> int:
+    """Count the tensors in one of an op's named outputs, which may be a list."""
     if output.number_attr:
         return int(node.attr[output.number_attr].i)
     if output.type_list_attr:

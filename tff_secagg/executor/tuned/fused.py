@@ -1,4 +1,12 @@
-"""Runs a chain of graphs as a single call into TensorFlow."""
+"""Runs a chain of graphs as a single call into TensorFlow.
+
+A client's turn is often a dozen small graphs: train, clip, weight, encode. Each call
+from Python has a fixed cost, and TensorFlow cannot optimise across calls. So each graph
+becomes a function, and one outer function calls them all, passing results along.
+
+The functions are registered with TensorFlow under names that are unique in the process,
+and removed again when their `FusedGraphs` is freed.
+"""
 
 from __future__ import annotations
 
@@ -44,12 +52,12 @@ class FusedGraphs:
         names = [function.signature.name for function in library]
         weakref.finalize(self, _unregister, names).atexit = False
         self._reads_token = any(graph_of(call).reads_token for call in calls)
-        with tf.device(direct.CPU):
-            self._unused = tf.constant(""), tf.constant(0, tf.int64)
+        with tf.device(direct.CPU):  # For graphs that read no token, or draw nothing.
+            self._defaults = tf.constant(""), tf.constant(0, tf.int64)
 
     def __call__(self, inputs: Sequence[tf.Tensor], draw: int) -> Sequence[tf.Tensor]:
         eager = context.context()
-        token, number = self._unused
+        token, number = self._defaults
         if self._reads_token:
             token = convert_to_eager_tensor(os.urandom(16).hex(), eager)
         if draw:  # TensorFlow would keep the tensor of a Python integer for ever.
@@ -77,6 +85,7 @@ def _join(
     """Return a function for each graph, and last the one that calls them in turn."""
     library: list[FunctionDef] = []
     nodes: list[NodeDef] = []
+    # For each slot, the reference by which the outer function reads it.
     sources = {slot: f"slot_{slot.id}" for slot in inputs}
     dtypes: dict[Slot, int] = {}
     for number, call in enumerate(calls):
@@ -86,6 +95,7 @@ def _join(
         own = functions.to_functions(
             graph, list(call.inputs), list(call.outputs), own_name, sliced
         )
+        # TFF promises each graph a session token of its own.
         suffix = protos.constant(f"{node}/suffix", f"-{number}", tf.string)
         parts = [functions.TOKEN, f"{suffix.name}:output:0"]
         token = protos.make_node(
@@ -102,6 +112,7 @@ def _join(
     parameters.update({functions.TOKEN: protos.STRING, functions.DRAW: protos.INT64})
     results = [(sources[slot], dtypes[slot]) for slot in outputs]
     joined = protos.make_function(name, parameters, nodes, results)
+    # Declare the inputs' shapes, so that TensorFlow's optimiser can use them.
     for at, slot in enumerate(inputs):
         if isinstance(slot.spec, TensorSpec):
             declared = joined.arg_attr[at].attr["_output_shapes"].list.shape

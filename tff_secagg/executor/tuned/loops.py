@@ -1,7 +1,18 @@
 """Rewrites ``ReduceDataset``, TFF's default training loop, as an ordinary loop.
 
 That op instantiates and optimises its body again on every run, which costs several
-times more than training a small model.
+times more than training a small model. A ``While`` loop is compiled once, with the
+function that holds it. So each reduction becomes a call of this function:
+
+    def loop(dataset, state, captures):
+        reader = open(dataset)
+        while reader.has_more():
+            state = step(state, reader.next(), captures)
+        return state
+
+``step`` is the reduction's own function, and ``captures`` are the tensors that it
+closes over. There are two readers: `_iterating` suits any dataset, and `_slicing` reads
+the `SlicedBatches` of `batches.py`. All of this is written as protos, node by node.
 """
 
 from __future__ import annotations
@@ -28,21 +39,29 @@ _ANY_SHAPE = TensorShapeProto(unknown_rank=True)
 _INT64 = {"type": INT64}
 
 
+class _Fragment(NamedTuple):
+    """Some nodes for a function's body, and references to the values that they give."""
+
+    nodes: list[NodeDef]
+    results: list[str]
+
+
 class _Reader(NamedTuple):
     """How a loop gets its elements from the parameter ``dataset``.
 
     Attributes:
-        carried: The names and dtypes of what passes from one turn to the next.
-        opening: The nodes before the loop, and the first value of each of those.
-        more: The nodes of the condition, and its result.
-        reading: The nodes of the body, and the components of the element.
-        onward: The next value of each of ``carried``.
+        carried: The names and dtypes of the reader's loop variables.
+        opening: Runs before the loop, and gives those variables' first values.
+        condition: Gives whether there is another element.
+        reading: Runs in the body, and gives the element's components. It must have a
+            node called "next", which moves the reader on.
+        onward: The next value of each loop variable.
     """
 
     carried: dict[str, int]
-    opening: tuple[list[NodeDef], list[str]]
-    more: tuple[list[NodeDef], str]
-    reading: tuple[list[NodeDef], list[str]]
+    opening: _Fragment
+    condition: _Fragment
+    reading: _Fragment
     onward: list[str]
 
 
@@ -65,6 +84,8 @@ def lower_reductions(functions: dict[str, FunctionDef], sliced: bool) -> None:
 
 
 def _rename_outputs(function: FunctionDef, old: str, new: str) -> None:
+    """Change the references that start with ``old`` to start with ``new``."""
+
     def renamed(source: str) -> str:
         return new + source.removeprefix(old) if source.startswith(old) else source
 
@@ -81,10 +102,10 @@ def _loop(
     captures = _numbered("capture", reduction.attr["Targuments"].list.type)
     step_types = [arg.type for arg in step.signature.input_arg]
     element_types = step_types[len(state) : len(step_types) - len(captures)]
-    reader = (_slicing if sliced else _iterating)(element_types)
+    reader = _slicing(element_types) if sliced else _iterating(element_types)
     carried = {**reader.carried, **state, **captures}
 
-    nodes, more = reader.more
+    nodes, (more,) = reader.condition
     condition = protos.make_function(
         f"{name}_condition", carried, nodes, [(more, protos.BOOL)]
     )
@@ -134,14 +155,14 @@ def _iterating(dtypes: list[int]) -> _Reader:
     get_next = "IteratorGetNextAsOptional"
     opening = [
         make_node(
-            "plain",
+            "as_it_stands",
             "OptionsDataset",
             ["dataset"],
             serialized_options=options,
             **elements,
         ),
         make_node("open", "AnonymousIteratorV3", **elements),
-        make_node("start", "MakeIterator", ["plain:handle:0", iterator]),
+        make_node("start", "MakeIterator", ["as_it_stands:handle:0", iterator]),
         make_node("first", get_next, [iterator, "^start"], **elements),
     ]
     reading = [
@@ -150,9 +171,11 @@ def _iterating(dtypes: list[int]) -> _Reader:
     ]
     return _Reader(
         {"ahead": VARIANT, "iterator": RESOURCE},
-        (opening, ["first:optional:0", iterator]),
-        ([make_node("more", "OptionalHasValue", ["ahead"])], "more:has_value:0"),
-        (reading, [f"element:components:{at}" for at in range(len(dtypes))]),
+        _Fragment(opening, ["first:optional:0", iterator]),
+        _Fragment(
+            [make_node("more", "OptionalHasValue", ["ahead"])], ["more:has_value:0"]
+        ),
+        _Fragment(reading, [f"element:components:{at}" for at in range(len(dtypes))]),
         ["next:optional:0", "iterator"],
     )
 
@@ -166,9 +189,10 @@ def _slicing(dtypes: list[int]) -> _Reader:
         ),
         protos.constant("zero", 0, tf.int64),
     ]
+    # `bounds` has two numbers for each batch.
     more = [
         make_node("size", "Size", ["bounds"], T=_INT64, out_type=_INT64),
-        make_node("twice", "AddV2", ["turn", "turn"], T=_INT64),
+        make_node("twice", "AddV2", ["index", "index"], T=_INT64),
         make_node("more", "Less", ["twice:z:0", "size:output:0"], T=_INT64),
     ]
     one = protos.constant("one", 1, tf.int64)
@@ -176,9 +200,9 @@ def _slicing(dtypes: list[int]) -> _Reader:
         one,
         protos.constant("stride", [1], tf.int64),
         protos.constant("axis", 0, tf.int32),
-        make_node("next", "AddV2", ["turn", "one:output:0"], T=_INT64),
+        make_node("next", "AddV2", ["index", "one:output:0"], T=_INT64),
         make_node(
-            "pair", "Gather", ["bounds", "turn"], Tparams=_INT64, Tindices=_INT64
+            "pair", "Gather", ["bounds", "index"], Tparams=_INT64, Tindices=_INT64
         ),
         make_node(
             "ends",
@@ -201,10 +225,10 @@ def _slicing(dtypes: list[int]) -> _Reader:
     ]
     parts = [f"parts:components:{at}" for at in range(len(whole))]
     return _Reader(
-        {"turn": INT64, **whole},
-        (opening, ["zero:output:0", *parts]),
-        (more, "more:z:0"),
-        (reading, [f"batch_{at}:output:0" for at in range(len(dtypes))]),
+        {"index": INT64, **whole},
+        _Fragment(opening, ["zero:output:0", *parts]),
+        _Fragment(more, ["more:z:0"]),
+        _Fragment(reading, [f"batch_{at}:output:0" for at in range(len(dtypes))]),
         ["next:z:0", *whole],
     )
 

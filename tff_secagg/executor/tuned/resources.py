@@ -1,7 +1,8 @@
 """Gives every run of a graph its own variables and tables.
 
 A named resource outlives the run, and would carry one client's data to the next. An
-anonymous one is made anew by each run and freed with its last reference.
+anonymous one is made anew by each run and freed with its last reference. So the
+tuned path swaps each op that makes a named resource for its anonymous twin.
 """
 
 from __future__ import annotations

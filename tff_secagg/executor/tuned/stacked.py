@@ -1,6 +1,20 @@
-"""Runs many small clients' graphs at once, on tensors with a leading axis of clients.
+"""The graphs of vectorised clients: one call for many, on tensors with a row for each.
 
-For a client with a thousand values, calling an op costs far more than the op's work.
+For a client with a thousand values, calling an op costs far more than the op's work. So
+`StackedGraphs` traces one client's calls, and ``tf.vectorized_map`` turns that into a
+graph over a *stack*: the clients' tensors along a new first axis.
+`runtime/vectorised_clients.py` loads the stacks and uploads the results.
+
+Each client must get the very bits that it would get alone. Many kernels do not promise
+that: they round differently in vector and scalar instructions, or add in an order that
+depends on the shape. So there are three checks, from the cheapest to the last:
+
+1. `_is_candidate` admits only ops that are known to be exact.
+2. `_is_exact` checks those that are exact only for some shapes, once shapes are known.
+3. `_condition_of_exactness` asserts, at run time, that no value turns up on which the
+   instructions differ.
+
+If any of them fails, the clients run one at a time.
 """
 
 from __future__ import annotations
@@ -105,6 +119,7 @@ class StackedGraphs:
 
 
 def _size(slot: Slot) -> int:
+    """Count the values in a slot, which must be numbers in a fixed shape."""
     spec = slot.spec
     if not isinstance(spec, TensorSpec) or spec.known_shape is None:
         raise NotStackable
@@ -142,6 +157,7 @@ def _is_candidate(call: Call) -> bool:
 def _imported(
     graph_def: GraphDef, fed: Mapping[str, tf.Tensor], outputs: Sequence[str]
 ) -> list[tf.Tensor]:
+    """Add the nodes that ``outputs`` need to the graph being traced, and check them."""
     nodes = {node.name: node for node in graph_def.node}
     live = protos.ancestors(nodes, [*outputs, *fed])
     kept = [node for name, node in nodes.items() if name in live]
@@ -170,21 +186,22 @@ def _condition_of_exactness(op: tf.Operation) -> tf.Tensor | None:
     """Return where an op's values give a result that cannot depend on their place.
 
     A kernel takes most elements in vector instructions and the last few one by one,
-    and the two disagree on some values. If one turns up, the graph fails, and its
-    clients then go one by one.
+    and those two kinds disagree on some values. If such a value turns up, the graph
+    fails, and its clients then run one at a time.
     """
     if not (op.inputs and op.inputs[-1].dtype.is_floating):
         return None
     floats = op.inputs[-1]
     if op.type == "Cast" and (target := op.outputs[0].dtype).is_integer:
-        # A float that does not fit wraps in the one, and saturates in the other.
+        # A float that does not fit wraps in one kind, and saturates in the other.
         least, beyond = (
             tf.cast(tf.constant(float(end), tf.float64), floats.dtype)
             for end in (target.min, int(target.max) + 1)
         )
         return tf.math.is_finite(floats) & (floats >= least) & (floats < beyond)
     if op.type in ("Bitcast", "RealDiv", "FloorDiv"):
-        # They disagree on which of 0 and −0 is the larger, and only these can tell.
+        # The two kinds disagree on whether max(0, −0) is 0 or −0. Only these ops would
+        # show the sign of a zero.
         return abs(floats) > 0
     return None
 
@@ -206,6 +223,7 @@ def _branch(graph_def: GraphDef, name: str) -> tf.types.experimental.ConcreteFun
 
 
 def _is_exact(op: tf.Operation) -> bool:
+    """Tell whether an op, with these shapes, gives a row what it gives one client."""
     if op.type not in _CHECKED_OPS:
         return op.type in _EXACT_OPS
     if op.outputs[0].dtype.is_integer:

@@ -1,4 +1,9 @@
-"""The oracle: runs a graph alone in a new session. Slow, but right for any graph."""
+"""The reference path: runs one graph alone, in a new TensorFlow session.
+
+Nothing is shared between runs and nothing is rewritten for speed, so this is slow, and
+right for any graph. The tuned path is tested against it, and falls back on it for the
+graphs that it cannot take.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +13,24 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from tff_secagg.executor import arithmetic, building, datasets, draws, protos
-from tff_secagg.executor.local_graph import LocalGraph
+from tff_secagg.executor.local_graph import LocalGraph, Port
+from tff_secagg.executor.tensors import Array
 
 
-def run_plain(
+def run_reference(
     graph: LocalGraph,
     inputs: Mapping[int, tf.Tensor],
     outputs: Sequence[int],
     draw: int,
 ) -> list[tf.Tensor]:
-    """Feed ``inputs`` and return ``outputs``, both by position."""
+    """Run a graph's initialisers, and then compute some of its outputs.
+
+    Args:
+        graph: What to run.
+        inputs: The values to feed, by position among the graph's inputs.
+        outputs: The positions of the outputs to return.
+        draw: The draw number, for a graph that `draws.counted` has changed.
+    """
     feeds = {}
     serialized = {}  # A session can neither be fed a dataset nor return one.
     for at, value in inputs.items():
@@ -41,21 +54,21 @@ def run_plain(
         tf.graph_util.import_graph_def(
             protos.copy_of(graph.graph_def), variants, name=""
         )
-        fetches = [
-            variants.get(port.tensor, imported.get_tensor_by_name(port.tensor))
-            for port in ports
-        ]
-        fetches = [
-            datasets.to_graph(t) if t.dtype == tf.variant else t for t in fetches
-        ]
+        fetches = []
+        for port in ports:
+            tensor = variants.get(port.tensor, imported.get_tensor_by_name(port.tensor))
+            if tensor.dtype == tf.variant:
+                tensor = datasets.to_graph(tensor)
+            fetches.append(tensor)
     config = arithmetic.configuration()
     with tf.compat.v1.Session(graph=imported, config=config) as session:
         for initializer in graph.initializers:
             session.run(initializer, feeds)
         results = session.run(fetches, feeds)
-    return [
-        datasets.parse(result)
-        if port.dtype == protos.VARIANT
-        else tf.constant(result, tf.as_dtype(port.dtype))
-        for result, port in zip(results, ports, strict=True)
-    ]
+    return list(map(_as_tensor, results, ports))
+
+
+def _as_tensor(fetched: bytes | Array, port: Port) -> tf.Tensor:
+    if port.dtype == protos.VARIANT:
+        return datasets.parse(bytes(fetched))
+    return tf.constant(fetched, tf.as_dtype(port.dtype))
