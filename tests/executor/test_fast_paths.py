@@ -1,7 +1,7 @@
-"""Each rewrite in docs/architecture.md is really taken, and the oracle takes none.
+"""Each rewrite in docs/architecture.md is taken, but never on the reference path.
 
-Slices are counted in test_batches.py, the compiled tail in test_tails.py and stacked
-clients in tests/runtime/test_crowds.py.
+Slices are counted in test_batches.py, fused encoding in test_fused_encoding.py, and
+vectorised clients in tests/runtime/test_vectorised_clients.py.
 """
 
 import threading
@@ -14,7 +14,7 @@ import tensorflow_federated as tff
 import tff_secagg as sa
 from tff_secagg.executor import building, datasets, program
 from tff_secagg.executor.tuned import direct, fused
-from tff_secagg.runtime import compiled, workers
+from tff_secagg.runtime import compiled, threads
 
 local = tff.tensorflow.computation
 IDS = tff.FederatedType(np.int64, tff.CLIENTS)
@@ -35,7 +35,7 @@ def seen(monkeypatch):
         monkeypatch.setattr(module, name, watched)
 
     monkeypatch.setattr(compiled, "_cache", {})
-    watch(program, "run_plain")
+    watch(program, "run_reference")
     watch(direct, "call")
     watch(fused, "_join")
     watch(datasets, "serialize")
@@ -65,17 +65,17 @@ def test_a_clients_graphs_are_one_function_compiled_once(seen):
     with sa.simulate():
         assert [three_graphs([2, 3, 4]) for _ in range(2)] == [23, 23]
     assert (len(seen["_join"]), len(seen["call"])) == (1, 6)
-    assert seen["run_plain"] == seen["serialize"] == []
+    assert seen["run_reference"] == seen["serialize"] == []
     ops = {node.op for node in ops_in(seen)}
     assert "While" in ops
     assert "ReduceDataset" not in ops
 
 
-def test_the_oracle_runs_each_graph_alone(seen):
+def test_the_reference_path_runs_each_graph_alone(seen):
     with sa.simulate(optimize=False):
         assert three_graphs([2, 3, 4]) == 23
     assert seen["call"] == []
-    assert (len(seen["run_plain"]), len(seen["serialize"])) == (9, 3)
+    assert (len(seen["run_reference"]), len(seen["serialize"])) == (9, 3)
 
 
 def test_seeded_draws_share_a_function_between_clients(seen):
@@ -85,8 +85,8 @@ def test_seeded_draws_share_a_function_between_clients(seen):
     )
     with sa.simulate():
         run([0] * 20)
-    assert (seen["run_plain"], len(seen["call"])) == ([], 20)
-    assert len(seen["_join"]) <= workers._cores()
+    assert (seen["run_reference"], len(seen["call"])) == ([], 20)
+    assert len(seen["_join"]) <= threads._cores()
     assert "StatelessRandomUniformInt" in {node.op for node in ops_in(seen)}
 
 
@@ -128,8 +128,8 @@ def test_threads_build_graphs_only_under_the_lock(monkeypatch):
             with sa.simulate():  # Its clients must not wait for the lock that it holds.
                 return np.int64(total([1, 1, 1]) + client + 1)
 
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
-    monkeypatch.setattr(workers, "_WORTH_A_THREAD_SECONDS", 0)
+    monkeypatch.setattr(threads, "_cores", lambda: 2)
+    monkeypatch.setattr(threads, "_HEAVY_VALUES", 0)
     watch(tf.graph_util, "import_graph_def")
     watch(program.LocalGraph, "nodes")
     with sa.simulate():

@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -16,10 +17,11 @@ from tests.programs.moves import MustFailError
 from tests.programs.steps import WRITERS
 from tests.programs.stock import suits_stock
 from tests.programs.strategies import words
+from tff_secagg.runtime import threads
 
 # Floats are small multiples of a quarter, so only the division in a mean rounds.
 RELATIVE_TOLERANCE = 1e-6
-OURS = {"tuned": {}, "oracle": {"optimize": False}}
+OURS = {"tuned": {}, "reference": {"optimize": False}}
 # TensorFlow learns what each op costs, and after some ninety calls runs them in another
 # order. So the tuned path is called often, and most often if the order could matter.
 CALLS, CALLS_WITH_WRITES = 3, 150
@@ -89,7 +91,11 @@ def differences(program, stock=None):
     for name, run in runtimes.items():
         deadline = time.monotonic() + SECONDS_OF_REPEATS
         for number in range(tuned_calls if name == "tuned" else 1):
-            if problem := _problem(lambda run=run: run(call), expected):
+            # Clients this light would never get threads, so the first call forces them.
+            heavy = 0 if number == 0 else threads._HEAVY_VALUES
+            with mock.patch.object(threads, "_HEAVY_VALUES", heavy):
+                problem = _problem(lambda run=run: run(call), expected)
+            if problem:
                 found[name] = f"{problem}\n    in call {number + 1}"
             if problem or time.monotonic() > deadline:
                 break

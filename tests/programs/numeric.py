@@ -187,7 +187,7 @@ def draw_programs(count, seed):
 
 
 def differences(program, stock=None):
-    """Map each path whose sum is not the oracle's to how far off it is."""
+    """Map each path whose sum is not the reference path's to how far off it is."""
     run, given = computation(program), arguments(program)
 
     def outcome(copies=1):

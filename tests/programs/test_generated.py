@@ -73,7 +73,7 @@ AT_THE_EDGES = [
 @pytest.mark.parametrize(
     "program", [REGROUPED, *AT_THE_EDGES, *numeric.draw_programs(NUMERIC_COUNT, seed=0)]
 )
-def test_fast_paths_give_the_oracles_integers(program, theirs):
+def test_fast_paths_give_the_reference_paths_integers(program, theirs):
     found = numeric.differences(program, theirs)
     assert not found, comparison.report(program, found)
 

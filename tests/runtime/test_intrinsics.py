@@ -331,7 +331,7 @@ def half_precision_and_bools():
     return run, ([np.float16(0.5), np.float16(2)], [True, False]), (2.5, [False, True])
 
 
-@pytest.mark.parametrize("optimize", [True, False], ids=["tuned", "oracle"])
+@pytest.mark.parametrize("optimize", [True, False], ids=["tuned", "reference"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_gives_its_answer_every_time(name, optimize):
     computation, arguments, expected = PROGRAMS[name]()

@@ -177,8 +177,8 @@ def shown(graphs, own, shared):
     print(*(tensor.device[-5:] for tensor in [*own, *results]))
     return results
 StackedGraphs.__call__ = shown
-from tff_secagg.runtime import workers
-workers._cores = lambda: 1  # The scope holds for this thread alone.
+from tff_secagg.runtime import threads
+threads._cores = lambda: 1  # The scope holds for this thread alone.
 with sa.simulate(), tf.device("CPU:1"):
     assert summing(lambda x: x + 1)([1] * 500) == 1000
 """

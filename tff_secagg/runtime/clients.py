@@ -1,4 +1,16 @@
-"""Runs clients through a stage: each takes its turn, and is forgotten."""
+"""Runs clients through a stage: each takes its turn, and is forgotten.
+
+Keeping every client's update until the end would make memory grow with the cohort. So
+the clients are streamed. Each thread has a group of them, and the network's `Batch` for
+that group, which adds each secure upload to partial sums as it arrives. All that
+remains of a client afterwards is what a later stage or the result needs.
+
+Secure sums are of integers, so their order does not matter. Aggregations in the clear
+may depend on it, and must take clients in the cohort's order, as TFF's do. A thread
+that is ahead therefore leaves its plain values in a short queue until they are due.
+
+`ClientStage` is what is compiled once for a stage, and `_Run` is one use of it.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +19,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from tff_secagg.bridge import process_wide
 from tff_secagg.executor import building, tensors
 from tff_secagg.executor.attack_points import with_attack_points
 from tff_secagg.executor.program import Program
@@ -24,19 +37,25 @@ from tff_secagg.runtime import plain, vectorised_clients
 from tff_secagg.runtime.turn import Shape, SharedStageData, StageInputs, Turn, Vanished
 
 Kept: TypeAlias = dict[int, list[tf.Tensor]]  # By client, in the order of `Stage.kept`.
-_Sent: TypeAlias = tuple[Runner, list[tf.Tensor]]  # Who sent what in the clear.
 
-# How far a thread may run ahead of the slowest, which bounds the uploads in memory.
+# How many turns a thread may run ahead of the slowest. It bounds the queue in memory.
 _LOOKAHEAD = 4
+
+
+class _PlainUpload(NamedTuple):
+    """What a client sent in the clear, in the order of `Stage.sent_plain`."""
+
+    client: Runner
+    values: list[tf.Tensor]
 
 
 @dataclass
 class Outcome:
-    """All that the server keeps of a group of clients.
+    """All that the server keeps of the clients that one process ran.
 
     Attributes:
         plain: The partial result of each plain aggregation.
-        partials: The servers' partial sums.
+        partials: The servers' partial sums, for each group.
         plain_sizes: The values and bytes of each tensor that a client sent in the
             clear.
         nested_reports: Those of the computations that lazy sequences called.
@@ -54,16 +73,14 @@ class ClientStage:
     def __init__(self, stage: Stage, optimize: bool) -> None:
         self.stage = stage
         self.aggregators = [plain.aggregator(node, optimize) for node in stage.plain]
-        self.seconds_per_client: float | None = None  # Of CPU, when it last ran.
         plain_slots = (slot for _, slot in stage.sent_plain)
-        self._wanted, self._optimize = (
-            [*stage.summed, *plain_slots, *stage.kept],
-            optimize,
-        )
+        self._wanted = [*stage.summed, *plain_slots, *stage.kept]
+        self._optimize = optimize
         self._attackers_program: Program | None = None
         self.program = Program(self._tuned_calls(), self._wanted, optimize)
 
     def _tuned_calls(self) -> Sequence[Call]:
+        """Return an honest client's calls, with fused encoding where that applies."""
         stage, calls = self.stage, self.stage.client_calls
         if not self._optimize:
             return calls
@@ -72,6 +89,7 @@ class ClientStage:
         return with_fused_encoding(calls, set(stage.summed) - read)
 
     def attackers_program(self) -> Program:
+        """Return the clients' program with attack points. Few runs need it."""
         if self._attackers_program is None:
             with building.alone():
                 calls = with_attack_points(self.stage.client_calls)
@@ -79,7 +97,7 @@ class ClientStage:
         return self._attackers_program
 
     def stacked(self) -> StackedGraphs | None:
-        """Return the work of many clients at once, if this stage allows that."""
+        """Return the graphs for vectorised clients, if this stage allows them."""
         stage = self.stage
         if self._optimize and not (stage.plain or stage.kept or stage.restored):
             with building.alone():
@@ -104,53 +122,68 @@ class ClientStage:
         self,
         inputs: StageInputs,
         clients: Sequence[int],
-        batches: Sequence[Batch],
+        groups: Sequence[Batch],
         restored: Kept,
     ) -> tuple[Outcome, Kept]:
-        """Run ``clients`` on one thread per batch, dealt out as by ``deal``."""
-        run = _Run(self, inputs, restored)
-        if len(batches) == 1:
-            run.work(clients, batches[0], 0, 1)
+        """Give each client its turn, with a thread for each group.
+
+        Args:
+            inputs: What all the clients are given.
+            clients: Their positions in the cohort.
+            groups: Where they upload: one for each of the parts that `deal` made.
+            restored: What they kept from the stage before.
+
+        Returns:
+            What the server gets, and what the clients keep.
+        """
+        process_wide.keep_freed_blocks()
+        run = _Run(self, inputs, restored, clients, len(groups))
+        if len(groups) == 1:
+            run.work(0, groups[0])
         else:
-            with ThreadPoolExecutor(len(batches), "tff_secagg") as pool:
+            with ThreadPoolExecutor(len(groups), "tff_secagg") as pool:
                 try:
-                    for lane in [
-                        pool.submit(run.work, clients, batch, at, len(batches))
-                        for at, batch in enumerate(batches)
-                    ]:
-                        lane.result()
+                    futures = [
+                        pool.submit(run.work, thread, group)
+                        for thread, group in enumerate(groups)
+                    ]
+                    for future in futures:
+                        future.result()
                 finally:
-                    run.stop()
-        run.outcome.partials = [batch.finish() for batch in batches]
+                    run.stop()  # After an error or Ctrl-C, the other threads end too.
+        run.outcome.partials = [group.finish() for group in groups]
         for _, reports in sorted(run.stage_data.nested_reports.items()):
             run.outcome.nested_reports += reports
         return run.outcome, run.kept
 
 
 def deal(clients: Sequence[int], threads: int) -> list[Sequence[int]]:
-    """Split clients among threads in turn, so that they finish roughly in order."""
+    """Deal clients out to threads like cards, so that they finish roughly in order."""
     count = max(1, min(threads, len(clients)))
     return [clients[at::count] for at in range(count)]
 
 
 class _Run:
-    """One pass over some clients, by one or more threads.
-
-    Plain aggregations take the clients in order, as TFF's do, so what a thread sends
-    early waits until those before it have been folded in.
-    """
+    """One pass over some clients, shared by the threads that run them."""
 
     def __init__(
-        self, compiled: ClientStage, inputs: StageInputs, restored: Kept
+        self,
+        compiled: ClientStage,
+        inputs: StageInputs,
+        restored: Kept,
+        clients: Sequence[int],
+        threads: int,
     ) -> None:
         self._compiled, self._restored = compiled, restored
+        self._clients, self._threads = clients, threads
         self._stage = compiled.stage
         self.stage_data = SharedStageData(compiled.stage, inputs)
         self.outcome = Outcome([None] * len(compiled.aggregators))
         self.kept: Kept = {}
+        # The queue of plain uploads, by index in `clients`, and the index that is due.
         self._progress = threading.Condition()
-        self._next = 0
-        self._waiting: dict[int, _Sent | None] = {}
+        self._due = 0
+        self._waiting: dict[int, _PlainUpload | None] = {}
         self._stopped = False
 
     def stop(self) -> None:
@@ -158,44 +191,52 @@ class _Run:
             self._stopped = True
             self._progress.notify_all()
 
-    def work(self, clients: Sequence[int], batch: Batch, first: int, step: int) -> None:
-        """Run every ``step``-th client from the ``first`` on."""
+    def work(self, thread: int, group: Batch) -> None:
+        """Run the clients that `deal` gave to one thread."""
+        indices = range(thread, len(self._clients), self._threads)
         try:
-            graphs = (
-                self._compiled.stacked() if self.stage_data.inputs.vectorised else None
-            )
-            own, size = (
-                range(first, len(clients), step),
-                vectorised_clients.group_size(graphs) if graphs else 1,
-            )
-            for start in range(0, len(own), size):
-                if self._stopped:
-                    return
-                indices = own[start : start + size]
-                group = [clients[index] for index in indices]
-                if graphs and vectorised_clients.take_turns(
-                    graphs, self.stage_data, group, batch
-                ):
-                    continue
-                for index in indices:
-                    sent = self._take_turn(clients[index], batch)
-                    if self._stage.plain:
-                        self._fold(index, sent, _LOOKAHEAD * step)
+            vectorised = self.stage_data.inputs.vectorised
+            if vectorised and (graphs := self._compiled.stacked()):
+                self._many_at_once(graphs, indices, group)
+            else:
+                self._one_by_one(indices, group)
         except BaseException:
             self.stop()
             raise
 
-    def _take_turn(self, client: int, batch: Batch) -> _Sent | None:
+    def _many_at_once(
+        self, graphs: StackedGraphs, indices: range, group: Batch
+    ) -> None:
+        size = vectorised_clients.group_size(graphs)
+        for start in range(0, len(indices), size):
+            if self._stopped:
+                return
+            some = indices[start : start + size]
+            stack = [self._clients[index] for index in some]
+            if not vectorised_clients.take_turns(graphs, self.stage_data, stack, group):
+                self._one_by_one(some, group)
+
+    def _one_by_one(self, indices: range, group: Batch) -> None:
+        for index in indices:
+            if self._stopped:
+                return
+            upload = self._take_turn(self._clients[index], group)
+            if self._stage.plain:
+                self._fold_in_order(index, upload)
+
+    def _take_turn(self, client: int, group: Batch) -> _PlainUpload | None:
         """Return what the client sent in the clear, or None if it does not count."""
-        if not batch.present(client):
+        if not group.present(client):
             return None
         turn = Turn.begin(
-            self.stage_data, client, batch, self._restored.get(client, ())
+            self.stage_data, client, group, self._restored.get(client, ())
         )
-        compiled, attacks = self._compiled, client in self.stage_data.inputs.attackers
+        program = self._compiled.program
+        if client in self.stage_data.inputs.attackers:
+            program = self._compiled.attackers_program()
         try:
             turn.download()
-            turn.work(compiled.attackers_program() if attacks else compiled.program)
+            turn.work(program)
             sent = turn.upload()
         except Vanished:
             return None
@@ -205,23 +246,27 @@ class _Run:
             self.outcome.plain_sizes = tensors.sizes(sent)
         if self._stage.kept:
             self.kept[client] = turn.read(self._stage.kept)
-        turn.values.clear()
-        return turn, sent
+        turn.values.clear()  # The turn may wait in the queue, but its tensors need not.
+        return _PlainUpload(turn, sent)
 
-    def _fold(self, index: int, sent: _Sent | None, ahead: int) -> None:
+    def _fold_in_order(self, index: int, upload: _PlainUpload | None) -> None:
+        """Queue an upload, fold in all that are due, and wait if too far ahead."""
+        ahead = _LOOKAHEAD * self._threads
         with self._progress:
-            self._waiting[index] = sent
-            while self._next in self._waiting:
-                if (due := self._waiting.pop(self._next)) is not None:
-                    self._add(*due)
-                self._next += 1
+            self._waiting[index] = upload
+            while self._due in self._waiting:
+                if (due := self._waiting.pop(self._due)) is not None:
+                    self._fold(due)
+                self._due += 1
             self._progress.notify_all()
-            self._progress.wait_for(lambda: self._stopped or index < self._next + ahead)
+            self._progress.wait_for(lambda: self._stopped or index < self._due + ahead)
 
-    def _add(self, client: Runner, sent: list[tf.Tensor]) -> None:
+    def _fold(self, upload: _PlainUpload) -> None:
+        """Give each plain aggregation its part of one client's values."""
         states, start = self.outcome.plain, 0
         server = self.stage_data.inputs.server
         for at, aggregator in enumerate(self._compiled.aggregators):
             end = start + len(self._stage.plain[at].sent)
-            states[at] = aggregator.add(states[at], sent[start:end], server, client)
+            values = upload.values[start:end]
+            states[at] = aggregator.add(states[at], values, server, upload.client)
             start = end

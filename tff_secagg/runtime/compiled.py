@@ -1,4 +1,12 @@
-"""Lowers each computation once, and keeps the result."""
+"""Turns each computation into a plan and programs once, and keeps the result.
+
+Lowering a computation and compiling its graphs can take seconds, and a training run
+calls the same one thousands of times. So `compiled` keeps the latest ones, for all
+simulations alike. They are found by a digest of their content, so an equal computation
+that was built anew is found too. The cache changes no result.
+
+`audit` is here because it needs the same plan, and none of the programs.
+"""
 
 from __future__ import annotations
 
@@ -59,6 +67,7 @@ class Compiled:
         return [self._server_program(calls) for calls in parts]
 
     def _server_program(self, calls: tuple[Call, ...]) -> Program:
+        # The program must give whatever the result, or any node outside it, reads.
         own = set(map(id, calls))
         wanted = [slot for _, slot in self.plan.results]
         wanted += [s for n in self.plan.nodes if id(n) not in own for s in n.reads]
@@ -73,6 +82,7 @@ def compiled(
     functions: Sequence[tff.Computation] = (),
     optimize: bool = True,
 ) -> Compiled:
+    """Return a computation compiled, along with any ``functions`` in its argument."""
     with building.alone():
         key = " ".join(map(fingerprint, [computation, *functions]))
         if (key, optimize) not in _cache:

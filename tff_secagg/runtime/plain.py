@@ -1,4 +1,10 @@
-"""Aggregations that the server does in the clear, one client at a time."""
+"""Aggregations that the server does in the clear, outside any secure sum.
+
+These are ``federated_sum``, ``federated_mean``, ``federated_min``, ``federated_max``
+and ``federated_aggregate``. Clients are streamed, perhaps on several workers, so each
+aggregation has three methods over a partial result: ``add`` takes in one client,
+``merge`` joins two workers' partial results, and ``finish`` gives the final tensors.
+"""
 
 from __future__ import annotations
 
@@ -33,12 +39,18 @@ _COMBINE: dict[Intrinsic, np.ufunc] = {
 
 
 class _Reducer:
-    """Floats are added in double precision, so that grouping hardly matters."""
+    """A sum, mean, minimum or maximum of each tensor.
+
+    Floats are added in double precision, so that the split among workers hardly
+    matters. A mean's partial result ends with the total weight.
+    """
 
     def __init__(self, node: Reduction) -> None:
         self._node = node
         self._is_mean = node.intrinsic is Intrinsic.MEAN
-        self._names = [term.name for term in node.terms] + ["weight"] * self._is_mean
+        self._names = [term.name for term in node.terms]
+        if self._is_mean:
+            self._names.append("weight")
 
     def add(
         self, state: State, sent: Sequence[tf.Tensor], server: Values, runner: Runner
@@ -46,10 +58,11 @@ class _Reducer:
         arrays = [as_array(tensor) for tensor in sent]
         arrays = [array.astype(_widened(array.dtype)) for array in arrays]
         if self._node.weight is not None:
+            *values, weight = arrays
             with np.errstate(all="ignore"):
-                for array in arrays[:-1]:
-                    np.multiply(array, arrays[-1], out=array)
-            arrays[-1] = arrays[-1].astype(np.result_type(arrays[-1], np.float64))
+                for array in values:
+                    np.multiply(array, weight, out=array)
+            arrays = [*values, weight.astype(np.result_type(weight, np.float64))]
         elif self._is_mean:
             arrays.append(np.ones(()))
         return self.merge(state, arrays, server, runner)
@@ -57,8 +70,10 @@ class _Reducer:
     def merge(
         self, state: State, other: State, server: Values, runner: Runner
     ) -> State:
-        if state is None or other is None:
-            return other if state is None else state
+        if state is None:
+            return other
+        if other is None:
+            return state
         for name, total, part in zip(self._names, state, other, strict=True):
             if total.shape != part.shape:
                 raise InputError(
@@ -72,16 +87,20 @@ class _Reducer:
     def finish(self, state: State, server: Values) -> list[tf.Tensor]:
         specs = [term.result.tensor for term in self._node.terms]
         if state is None:
-            state = [*map(self._over_nobody, specs), *[np.zeros(())] * self._is_mean]
+            state = [self._over_nobody(spec) for spec in specs]
+            if self._is_mean:
+                state.append(np.zeros(()))
         with np.errstate(all="ignore"):
             if self._is_mean:
-                state = [total / state[-1] for total in state[:-1]]
+                *totals, weight = state
+                state = [total / weight for total in totals]
             return [
                 as_tensor(total.astype(spec.dtype), spec)
                 for total, spec in zip(state, specs, strict=True)
             ]
 
     def _over_nobody(self, spec: TensorSpec) -> Array:
+        """Return the result for an empty cohort."""
         if _COMBINE[self._node.intrinsic] is np.add:
             return np.zeros(spec.smallest_shape, _widened(spec.dtype))
         dtype = tf.as_dtype(spec.dtype)
@@ -91,7 +110,7 @@ class _Reducer:
 
 def _widened(dtype: DType) -> DType:
     wide = {"f": "float64", "V": "float64", "c": "complex128"}  # "V" is bfloat16.
-    return np.dtype(wide[dtype.kind]) if dtype.kind in wide else dtype
+    return np.dtype(wide.get(dtype.kind, dtype))
 
 
 class _Folder:
@@ -106,13 +125,16 @@ class _Folder:
         self, state: State, sent: Sequence[tf.Tensor], server: Values, runner: Runner
     ) -> State:
         captures = [server[slot.id] for slot in self._node.accumulate.captures]
-        return self._accumulate([*self.finish(state, server), *sent, *captures], runner)
+        so_far = self.finish(state, server)  # The zero, before the first client.
+        return self._accumulate([*so_far, *sent, *captures], runner)
 
     def merge(
         self, state: State, other: State, server: Values, runner: Runner
     ) -> State:
-        if state is None or other is None:
-            return other if state is None else state
+        if state is None:
+            return other
+        if other is None:
+            return state
         captures = [server[slot.id] for slot in self._node.merge.captures]
         return self._merge([*state, *other, *captures], runner)
 

@@ -1,4 +1,4 @@
-"""What a simulation was asked to do. Every layer below it reads this one object."""
+"""The arguments of `simulate` as one frozen object, which every layer below reads."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Settings(RoundSettings):
 
     @property
     def in_order(self) -> bool:
-        """Whether somebody watches the messages, so clients must go one by one."""
+        """Whether hooks or a transcript see the messages, so clients go one by one."""
         return bool(self.hooks) or self.transcript
 
     def for_other_clients(self) -> Settings:

@@ -1,4 +1,14 @@
-"""The TFF execution context."""
+"""`simulate`, and the TFF execution context that it returns.
+
+TFF does not run a computation itself. When one is called, TFF passes it and its
+argument to the ``invoke`` method of the current context, and inside ``with simulate()``
+that is a `Simulation`. So this is where every call enters the library.
+
+`Simulation.invoke` settles everything that comes before a call and after it: which
+round it belongs to, whether it may run at all, where its clients will run, and what its
+result looks like in Python. The running itself is in `invocation.py`. The package's
+docstring follows an upload from here to the released sum.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +17,7 @@ import dataclasses
 import inspect
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,6 +39,7 @@ from tff_secagg.runtime.compiled import Compiled, compiled
 from tff_secagg.runtime.invocation import Invocation
 from tff_secagg.runtime.round_context import (
     ObservedCall,
+    Observer,
     Roster,
     RoundContext,
     in_round,
@@ -131,40 +142,40 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
     def invoke(self, comp: tff.Computation, arg: object) -> object:
         """Run a computation. TFF calls this."""
         process_wide.refuse_if_forked()
+
+        # Inside `run_experiment`, a round's context overrides our own settings, and its
+        # observers charge the call to a privacy budget.
         context, observers = open_contexts(self)
+        current = context or self._outside_rounds
         settings = self.settings if context is None else context.settings
         for observer in observers:
             comp = observer.adapt(comp)
+
+        # Refuse what must not run, before any client works or the call is counted.
         signature = comp.type_signature
         arguments = Arguments.of(arg, signature.parameter)
         for values in arguments.clients:
             count_clients(values.members)
         program = compiled(comp, arguments.functions, settings.optimize)
-        needs_everyone = _returns_undeclared_values(program, signature.result)
+        needs_everyone = _needs_every_client(program, signature.result)
         self._admit(program, settings, needs_everyone)
         clients = arguments.cohort_size(settings.default_num_clients)
-        current = context or self._outside_rounds
         roster = current.roster_of(clients)
         audit = _audit_under_attack(program.audit, settings, roster)
+
         call = current.next_call(program.key)
         invocation = Invocation(
             program,
             settings,
             self._workers(program, settings),
             arguments,
-            partial(_enclosing, settings, call),
+            partial(_nested_simulation, settings, call),
             call=call,
             roster=roster,
             needs_everyone=needs_everyone,
         )
-        taken = [as_array(arguments.server[at]) for at in audit._secret_arguments]
-        observed = ObservedCall(audit, settings, taken)
-        with contextlib.ExitStack() as watched:
-            for observer in observers:
-                watched.enter_context(observer.observe(observed))
-            leaves = invocation.run()
-            for at in audit._secret_results:
-                observed.buffers_returned.append(as_array(leaves[at](None)))
+        leaves = _run_observed(invocation, observers, audit, settings, arguments)
+
         reports = invocation.reports()
         self.rounds += reports
         if context is not None:
@@ -175,7 +186,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
 
     def _workers(self, program: Compiled, settings: Settings) -> Workers:
         if self._cluster is None:
-            return LocalWorkers(settings.in_order)
+            return LocalWorkers(settings)
         from tff_secagg.runtime.dask.workers import DaskWorkers
 
         return DaskWorkers(self._cluster, program, settings)
@@ -183,6 +194,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
     def _admit(
         self, program: Compiled, settings: Settings, needs_everyone: bool
     ) -> None:
+        """Refuse a call that leaks or cannot survive dropouts, or warn of its leaks."""
         leaks = program.audit.leaks
         hides = not isinstance(settings.protocol, Plaintext)
         if settings.strict and hides and leaks:
@@ -197,20 +209,43 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
                 "dropped out would not have. Run it without dropout, or wrap that "
                 "value in client_state, which gives such a client None."
             )
+        # A leak without a stage is a client-placed result, which only the caller sees.
         at_server = [leak for leak in leaks if leak.stage is not None]
         if at_server and hides and program.key not in self._warned:
+            listed = "".join(f"\n  {leak}" for leak in at_server)
             warnings.warn(
                 "This computation shows the server clients' values in the clear, "
-                f"outside a secure sum:{_listed(at_server)}",
+                f"outside a secure sum:{listed}",
                 LeakWarning,
                 stacklevel=4,
             )
-            # Only now, so that a filter that turns the warning into an error stops
-            # every call.
+            # Noted after the warning, so that a filter that turns it into an error
+            # stops every call and not only the first.
             self._warned.add(program.key)
 
 
+def _run_observed(
+    invocation: Invocation,
+    observers: Sequence[Observer],
+    audit: Audit,
+    settings: Settings,
+    arguments: Arguments,
+) -> list[results.Leaf]:
+    """Run a call, and show observers the noise buffers that it takes and returns."""
+    taken = [as_array(arguments.server[at]) for at in audit._secret_arguments]
+    observed = ObservedCall(audit, settings, taken)
+    with contextlib.ExitStack() as watched:
+        for observer in observers:
+            watched.enter_context(observer.observe(observed))
+        leaves = invocation.run()
+        for at in audit._secret_results:
+            observed.buffers_returned.append(as_array(leaves[at](None)))
+    return leaves
+
+
 class _Awaited(tff.framework.AsyncContext):  # type: ignore[misc]
+    """A simulation behind TFF's asynchronous interface."""
+
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
 
@@ -227,7 +262,7 @@ async def _resolved(arg: object) -> object:
 
 
 @contextlib.contextmanager
-def _enclosing(
+def _nested_simulation(
     settings: Settings, call: int, client: int, argument: int
 ) -> Iterator[list[Report]]:
     """Run a lazy sequence's own calls under the settings of the call that reads it.
@@ -242,7 +277,11 @@ def _enclosing(
 
 
 def _audit_under_attack(audit: Audit, settings: Settings, roster: Roster) -> Audit:
-    """Refuse more attackers than distributed noise allows for, or else void its ε."""
+    """Check that the honest clients' shares of distributed noise still suffice.
+
+    If they do not, a strict simulation refuses the call. Any other counts it as having
+    no noise, which makes ε infinite.
+    """
     if settings.attack is None or audit._corrupt_clients is None:
         return audit
     attackers = len(roster.attackers(settings.attack))
@@ -257,18 +296,14 @@ def _audit_under_attack(audit: Audit, settings: Settings, roster: Roster) -> Aud
     return dataclasses.replace(audit, _costs=(Gaussian(0.0),))
 
 
-def _returns_undeclared_values(program: Compiled, result_type: tff.Type) -> bool:
-    """Tell whether each client gets a result that it cannot go without."""
+def _needs_every_client(program: Compiled, result_type: tff.Type) -> bool:
+    """Tell whether a result has a value for each client that may not be None."""
     per_client = results.per_client_leaves(result_type)
     slots = [
         s for (_, s), own in zip(program.plan.results, per_client, strict=True) if own
     ]
     declared = program.plan.client_state
     return not all(slot in declared and declared[slot].optional for slot in slots)
-
-
-def _listed(leaks: Iterable[object]) -> str:
-    return "".join(f"\n  {leak}" for leak in leaks)
 
 
 def current_simulation() -> Simulation | None:

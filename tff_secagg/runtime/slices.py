@@ -1,4 +1,11 @@
-"""The server's side of ``federated_select`` and ``federated_secure_select``."""
+"""The server's side of ``federated_select`` and ``federated_secure_select``.
+
+In a select, each client has some keys, and gets the *slice* that the server's
+``select_fn`` makes for each. In the plain form the server sees the keys, and makes only
+the slices that are asked for. In the secure form it may not see them, so it makes every
+slice, and clients fetch theirs from that table by private information retrieval
+(`protocols/retrieval.py`). The client's side of both is `Turn.select`.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +59,7 @@ class SliceServer:
 
 
 def check_keys(client: object, keys: list[int], max_key: int) -> None:
+    """Refuse a key that is out of range. The error names the client and not the key."""
     if not all(0 <= key <= max_key for key in keys):
         raise InputError(
             f"federated_secure_select: {client} has a key outside the range "

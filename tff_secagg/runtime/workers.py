@@ -1,24 +1,25 @@
-"""Where the clients of one call run, and the case of this process."""
+"""Where the clients of a call run: the interface, and its form for this process.
+
+`invocation.py` hands each stage to a `Workers`, and does not care where the work is
+done. `LocalWorkers` uses threads, and `dask/workers.py` a cluster. Both split the
+clients into groups, and run the same `ClientStage` on them.
+"""
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from tff_secagg.executor import building
 from tff_secagg.network import Session
 from tff_secagg.network.session import Spread
 from tff_secagg.runtime.clients import ClientStage, Kept, Outcome, deal
+from tff_secagg.runtime.settings import Settings
+from tff_secagg.runtime.threads import thread_count
 from tff_secagg.runtime.turn import Shape, StageInputs
-
-# With less CPU time, a client is mostly Python, and threads only fight for its lock.
-_WORTH_A_THREAD_SECONDS = 0.0025
 
 
 class StageLost(Exception):
-    """Work was lost that cannot be redone under the same keys."""
+    """A worker died, and the stage must start again with new keys."""
 
 
 class Workers(Protocol):
@@ -28,7 +29,7 @@ class Workers(Protocol):
 
     @property
     def spread(self) -> Spread | None:
-        """An ordered map for the protocol's set-up work."""
+        """A ``map`` over the workers, for the protocol's set-up and unmasking."""
 
     def probe(
         self, stage: ClientStage, inputs: StageInputs, client: int
@@ -42,7 +43,7 @@ class Workers(Protocol):
         session: Session,
         clients: Sequence[int],
     ) -> list[Outcome]:
-        """Return the outcomes of consecutive groups of ``clients``."""
+        """Give each client its turn, and return the outcomes in the clients' order."""
 
 
 class LocalWorkers:
@@ -50,8 +51,8 @@ class LocalWorkers:
 
     spread = None
 
-    def __init__(self, in_order: bool) -> None:
-        self._in_order = in_order
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self.kept: Kept = {}
 
     def probe(
@@ -66,18 +67,7 @@ class LocalWorkers:
         session: Session,
         clients: Sequence[int],
     ) -> list[Outcome]:
-        seconds = stage.seconds_per_client
-        brief = seconds is not None and seconds < _WORTH_A_THREAD_SECONDS
-        # A lazy sequence that calls a computation holds a lock that its clients need.
-        threads = 1 if brief or self._in_order or building.is_held() else _cores()
-        batches = [session.batch(part) for part in deal(clients, threads)]
-        start = time.process_time()
-        outcome, self.kept = stage.run(inputs, clients, batches, self.kept)
-        stage.seconds_per_client = (time.process_time() - start) / (len(clients) or 1)
+        threads = thread_count(self._settings, stage.stage, inputs, clients)
+        groups = [session.batch(part) for part in deal(clients, threads)]
+        outcome, self.kept = stage.run(inputs, clients, groups, self.kept)
         return [outcome]
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,9 +1,19 @@
-"""A Dask client, and the ways to put work on one of its workers.
+"""Puts work on one chosen Dask worker, and finds out if that worker dies or pauses.
 
-Dask may rerun a task behind our back, as when a worker comes back at its old address,
-and that would use masks twice. So clients' work runs only against a ticket that one
-worker holds and can spend once.
+Dask's own answer to a failure is to run the task again, unasked, as it does when a
+worker comes back at its old address. For a secure sum that is unsafe: a client that
+uploads twice under the same masks gives away the difference of its two inputs.
+
+So every task here is pinned to a worker, and clients' work runs only against a *ticket*
+that this worker holds and can spend once. Whatever goes wrong with a worker, a second
+start included, comes out as `Lost`, and `workers.py` decides what may be redone.
+
+Functions that run on the scheduler or on a bare worker are defined inside methods. Such
+functions are pickled by value, so they run even where this package is missing.
 """
+
+# Dask annotates few of its methods.
+# mypy: allow-untyped-calls
 
 from __future__ import annotations
 
@@ -11,7 +21,7 @@ import importlib.util
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import cachetools
 import distributed
@@ -42,9 +52,9 @@ class Cluster:
                 "cluster must be a dask.distributed.Client, "
                 f"not a {type(client).__name__}."
             )
-        self.client: Any = client  # Dask annotates few of its methods.
+        self.client = client
         self._held = cachetools.LRUCache[tuple[str, str], Future](10**5)
-        self._equipped: set[str] = set()
+        self._equipped: set[str] = set()  # Where our packages were found.
 
     def threads(self) -> dict[str, int]:
         """Return the running workers' threads, after waiting for one if need be."""
@@ -56,10 +66,9 @@ class Cluster:
             if running:
                 return running
             if time.monotonic() > deadline:
-                raise ExecutionError(
-                    "The cluster had no running worker for "
-                    f"{_WAIT_FOR_WORKERS_SECONDS} s. {_PAUSED * bool(workers)}".strip()
-                )
+                waited = _WAIT_FOR_WORKERS_SECONDS
+                problem = f"The cluster had no running worker for {waited} s."
+                raise ExecutionError(f"{problem} {_PAUSED}" if workers else problem)
             # An adaptive cluster starts a worker only while a task is waiting.
             demand = demand or self.client.submit(int, pure=False)
             time.sleep(_POLL_SECONDS / 5)
@@ -81,10 +90,9 @@ class Cluster:
     def _workers(self) -> dict[str, int]:
         """Return each worker's threads, or 0 for one that takes no tasks now."""
 
-        # Local functions travel by value, so they run where this package is missing.
         def census(dask_scheduler: distributed.Scheduler) -> dict[str, int]:
             return {
-                address: worker.nthreads * (worker in dask_scheduler.running)
+                address: worker.nthreads if worker in dask_scheduler.running else 0
                 for address, worker in sorted(dask_scheduler.workers.items())
             }
 
@@ -111,6 +119,7 @@ class Cluster:
         self._equipped.update(found)
 
     def put(self, packed: bytes, worker: str) -> Future:
+        """Put bytes on a worker, waiting while it is paused."""
         while True:
             try:
                 future: Future = self.client.scatter(
@@ -132,6 +141,7 @@ class Cluster:
     def submit(
         self, worker: str, function: Callable[..., object], *arguments: object
     ) -> Future:
+        """Submit a task that only this worker may run."""
         try:
             future: Future = self.client.submit(
                 function, *arguments, workers=[worker], pure=False, retries=0
@@ -169,15 +179,15 @@ class Cluster:
         found: str | None = self.client.run_on_scheduler(holder)
         return found
 
-    def result(self, future: Any, worker: str) -> Any:
+    def result(self, future: Future, worker: str) -> object:
         """Wait for a task, and return its result."""
         return self._wait(future, worker, lambda: future.result(_TRANSFER_SECONDS))
 
-    def finish(self, future: Any, worker: str) -> None:
+    def finish(self, future: Future, worker: str) -> None:
         """Wait for a task, and leave its result where it is."""
         self._wait(future, worker, lambda: None)
 
-    def _wait(self, future: Any, worker: str, then: Callable[[], object]) -> object:
+    def _wait(self, future: Future, worker: str, then: Callable[[], object]) -> object:
         """Wait while the task's worker is alive and has not paused for long."""
         while True:
             try:
@@ -202,6 +212,7 @@ class Cluster:
 
 
 def _spend(ticket: str, function: Callable[..., object], *arguments: object) -> object:
+    """On a worker: run a function, unless its ticket has been used or is not here."""
     try:
         vars(distributed.get_worker())[_TICKETS].remove(ticket)
     except KeyError:

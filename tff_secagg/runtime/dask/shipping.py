@@ -1,11 +1,15 @@
-"""Pickles work for Dask workers, datasets included. Only our own bytes are loaded."""
+"""Pickles work for Dask's workers, and their answers.
+
+Dask's own pickling fails on datasets and on some of TFF's objects. So we pickle
+everything ourselves, and Dask only ever sees bytes. A failure then comes at once, in
+the caller's process, with advice. Only bytes that `pack` made are ever loaded.
+"""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import cloudpickle
 import tensorflow as tf
@@ -60,8 +64,8 @@ def pack(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(packed: bytes) -> Any:
-    """Undo ``pack``. The caller knows what was packed."""
+def unpack(packed: bytes) -> object:
+    """Undo `pack`."""
     return cloudpickle.loads(packed)
 
 
