@@ -246,6 +246,48 @@ def test_a_faulty_client_scales_its_update():
     )
 
 
+def side_by_side(*aggregators):
+    """A user's own function around some metrics aggregators."""
+
+    def aggregator(finalizers):
+        parts = [one(finalizers) for one in aggregators]
+        return lambda metrics: tff.federated_zip([part(metrics) for part in parts])
+
+    return aggregator
+
+
+class ClaimsAnEpsilon:
+    epsilon = 0.0
+
+    def __call__(self, finalizers):
+        return sa.secure_metrics()(finalizers)
+
+
+NOISED = sa.private_metrics(1.0, {"loss": 10})
+
+
+@pytest.mark.parametrize("metrics", [NOISED, side_by_side(NOISED, sa.no_metrics())])
+def test_noised_metrics_count_as_private_whatever_wraps_them(metrics):
+    mean = sa.private_mean(1.0, 3, clip=1.0)
+    process = sa.build_fed_avg(
+        linear, sgd(), model_aggregator=mean, metrics_aggregator=metrics
+    )
+    assert not sa.audit(process.next).uncovered
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
+        ClaimsAnEpsilon(),
+        side_by_side(NOISED, sa.secure_metrics()),
+        tff.learning.metrics.sum_then_finalize,
+    ],
+)
+def test_any_exact_metric_is_refused_under_privacy(metrics):
+    with pytest.raises(sa.InputError, match="privacy budget"):
+        sa.build_fed_avg(linear, sgd(), private=True, metrics_aggregator=metrics)
+
+
 def test_evaluation_pools_all_examples_securely():
     evaluate = sa.build_federated_evaluation(linear)
     kernel = np.float32([[2], [-1]])

@@ -29,9 +29,9 @@ def test_arithmetic_equals_pythons(largest):
         assert restored == pytest.approx(number**2, rel=1e-15, abs=0)
 
 
-def test_blurring_changes_every_digit_and_not_the_total():
+def test_masking_the_carries_changes_every_digit_and_not_the_total():
     digits = tf.constant([-(2**15), 2**15 - 1, -7, 0, 0, 0], tf.int64)
-    sent = np.array([long_numbers.blurred(digits) for _ in range(100)])
+    sent = np.array([long_numbers.with_masked_carries(digits) for _ in range(100)])
     assert 0 <= sent.min() <= sent.max() < 2**long_numbers.SENT_BITS
     assert np.ptp(sent, axis=0).min() > 2**41
     assert integer(carried(tf.constant(sent.sum(0)))) == 100 * integer(digits)

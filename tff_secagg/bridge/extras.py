@@ -1,4 +1,10 @@
-"""Optional packages: each is imported when it is used, and named if it is missing."""
+"""Optional packages: each is imported when it is used, and named if it is missing.
+
+TFF and tensorflow-privacy import jax, Vizier and tensorflow-probability at once, though
+each serves a single function. We do not want to require them. So before those imports
+run, `_defer` puts a stand-in for each such module in ``sys.modules``. The stand-in
+loads the real module when its function is first called.
+"""
 
 from __future__ import annotations
 

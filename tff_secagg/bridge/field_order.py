@@ -3,6 +3,7 @@
 tf.data sorts the fields of a mapping, but not those of a named tuple or an attrs class,
 and TFF's protos do not say which an element was. So the order is written into each
 local computation while TFF still knows it, as an attribute that TensorFlow ignores.
+`process_wide.py` makes TFF call `record`, and `frontend/` reads the attribute.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def dataset_order(
 
 
 def depends_on_containers(element_type: types.Type) -> bool:
-    """Tell whether some names are out of alphabetical order."""
+    """Tell whether a mapping and a named tuple would order these fields differently."""
     order = dataset_order(element_type, as_mappings=True)
     return list(order) != sorted(order)
 

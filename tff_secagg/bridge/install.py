@@ -1,5 +1,11 @@
 """Adds TFF and tensorflow-privacy, whose own pins no resolver can satisfy.
 
+They pin an old TensorFlow and a withdrawn jaxlib, so they cannot be dependencies of
+this package. ``tff-secagg setup`` adds them instead. It has pip or uv unpack the two
+wheels into a scratch folder, checked by hash and without dependencies, moves them into
+site-packages, and adds the line that calls `on_import.py` to each. A setup that is
+killed part way can be run again.
+
 Only commands call this. Importing the library never installs anything.
 """
 

@@ -80,7 +80,7 @@ def refusing_keras_3_weights(
     args: tuple[object, ...],
     kwargs: dict[str, object],
 ) -> object:
-    """The same for a function that takes a model, which may hold Keras 3's layers."""
+    """A wrapper for a function that takes a model, which may hold Keras 3's layers."""
     for value in *args, *kwargs.values():
         weights: list[object] = []
         with contextlib.suppress(ValueError):  # Raised by a model that is not built.
@@ -90,6 +90,7 @@ def refusing_keras_3_weights(
 
 
 def _guard_keras_2(keras: ModuleType) -> None:
+    """Keep Keras 3's layers and tensors out of Keras 2's models."""
     wrapt.wrap_function_wrapper(keras.Sequential, "add", refusing_keras_3)
     # Every layer hands its inputs to this function.
     specs = importlib.import_module("tf_keras.src.engine.input_spec")
@@ -97,6 +98,7 @@ def _guard_keras_2(keras: ModuleType) -> None:
 
 
 def _guard_keras_3(keras: ModuleType) -> None:
+    """Keep Keras 3's layers from being made or called under TFF."""
     for method in "__init__", "__call__", "stateless_call":
         wrapt.wrap_function_wrapper(keras.Layer, method, _only_outside_tff)
     wrapt.wrap_function_wrapper(keras.Sequential, "add", _only_outside_tff)

@@ -1,22 +1,30 @@
 """What the library changes for the whole Python process, beside the choice of Keras.
 
-docs/install.md lists all such effects for users. Add a new one here and there.
+TFF's last release needs a few repairs to work on today's Python, NumPy and Keras.
+`adapt_tff` makes them when TFF is imported, mostly by wrapping its functions with
+``wrapt``. The other public functions here touch global state when they are called.
+
+Such effects can surprise a program that only uses this library, so they are kept
+together, and docs/install.md lists them all for users. Add a new one here and there.
 """
 
 from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
 import importlib
 import os
+import random
 import sys
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import wrapt
@@ -25,7 +33,11 @@ from tff_secagg.bridge import extras, keras_versions
 from tff_secagg.errors import InputError, UnsupportedError
 from tff_secagg.support.memory import LARGEST_REUSED_BYTES
 
+if TYPE_CHECKING:
+    import tf_keras
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_SEEDING = threading.RLock()
 _forked_from_tensorflow = False
 
 
@@ -72,6 +84,7 @@ def _recording_field_order(
     args: tuple[object, ...],
     kwargs: dict[str, object],
 ) -> tuple[object, object]:
+    """A ``wrapt`` wrapper for TFF's tracing. `field_order.py` says why."""
     proto, signature = serialize(*args, **kwargs)
     importlib.import_module("tff_secagg.bridge.field_order").record(proto, signature)
     return proto, signature
@@ -107,7 +120,10 @@ def _with_an_event_loop(
     args: tuple[object, ...],
     kwargs: dict[str, object],
 ) -> object:
-    """TFF expects a thread to have one. None has after ``asyncio.run``, or on 3.14."""
+    """Give the thread the event loop that TFF's training loop expects it to have.
+
+    A thread has none after ``asyncio.run``, and none by default on Python 3.14.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -140,7 +156,7 @@ def _normalize_by_weights(keras: ModuleType) -> None:
     tf = importlib.import_module("tensorflow")
 
     def statistic(name: str) -> property:
-        def read(layer: Any) -> object:
+        def read(layer: tf_keras.layers.Normalization) -> object:
             if name not in vars(layer):  # It is not built yet.
                 raise AttributeError(name)
             if layer.input_mean is not None:  # Constants, given to its constructor.
@@ -167,7 +183,7 @@ def _refuse_empty_bins(keras: ModuleType) -> None:
     call = keras.layers.Discretization.call
 
     @functools.wraps(call)
-    def checked(layer: Any, inputs: object) -> object:
+    def checked(layer: tf_keras.layers.Discretization, inputs: object) -> object:
         is_empty = layer.input_bin_boundaries is None and not len(layer.bin_boundaries)
         if is_empty and not tf.compat.v1.executing_eagerly_outside_functions():
             raise InputError(
@@ -180,6 +196,7 @@ def _refuse_empty_bins(keras: ModuleType) -> None:
 
 
 def _note_fork() -> None:
+    """In a forked child: note whether the parent had started TensorFlow."""
     global _forked_from_tensorflow
     module = sys.modules.get("tensorflow.python.eager.context")
     context = module and module.context_safe()
@@ -187,7 +204,7 @@ def _note_fork() -> None:
 
 
 def refuse_if_forked() -> None:
-    """A forked process lacks its parent's threads, and would wait for them for ever."""
+    """Raise after a fork: TensorFlow would wait for its lost threads for ever."""
     if _forked_from_tensorflow:
         raise UnsupportedError(
             "This process was forked from one that had started TensorFlow, which "
@@ -210,24 +227,47 @@ def keep_freed_blocks() -> None:
 
 
 def reseed(seed: int) -> None:
-    """Seed the global generators of Python, NumPy and TensorFlow, as Keras does."""
+    """Seed the global generators for good. `seeded` puts them back afterwards."""
     importlib.import_module("tf_keras").utils.set_random_seed(seed)
 
 
-def keras_back_to_eager() -> None:
-    """Do for every Keras class what making one of its kind outside a graph would.
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators inside a block, and then put them back as they were.
 
-    Making a layer in a graph, as TFF does, turns its class into the legacy version.
-    Models that were made earlier then fail as being "in an invalid state".
+    Keras draws a model's first weights, and the seeds of its random layers, from the
+    global generators of Python, NumPy and TensorFlow. Inside the block they give what
+    they would after ``tf.keras.utils.set_random_seed``. Blocks in different threads
+    take turns, as they share those generators.
+    """
+    tf = importlib.import_module("tensorflow")
+    eager = importlib.import_module("tensorflow.python.eager.context").context()
+    keras = importlib.import_module("tf_keras.src.backend")._SEED_GENERATOR
+    # TensorFlow and Keras have no public way to read their generators' states.
+    holders = [(keras, "generator"), (eager, "_seed"), (eager, "_rng")]
+    if not tf.executing_eagerly():
+        holders.append((tf.compat.v1.get_default_graph(), "seed"))
+    with _SEEDING, contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        for holder, name in holders:
+            restore.callback(setattr, holder, name, getattr(holder, name, None))
+        reseed(seed)
+        yield
+
+
+def keras_back_to_eager() -> None:
+    """Make Keras models that were built eagerly usable again after TFF has traced one.
+
+    Making a layer in a graph, as TFF does, swaps the base of its class for a legacy
+    version. Models that were made earlier then fail as being "in an invalid state".
+    This swaps every class back, as making one of each outside a graph would.
     """
     swap_class = importlib.import_module("tf_keras.src.utils.version_utils").swap_class
     for module, name in (("training", "Model"), ("base_layer", "Layer")):
-        current, legacy = (
-            getattr(
-                importlib.import_module(f"tf_keras.src.engine.{module}{version}"), name
-            )
-            for version in ("", "_v1")
-        )
+        path = f"tf_keras.src.engine.{module}"
+        current = getattr(importlib.import_module(path), name)
+        legacy = getattr(importlib.import_module(f"{path}_v1"), name)
         for swapped in legacy.__subclasses__():
             swap_class(swapped, current, legacy, use_v2=True)
 

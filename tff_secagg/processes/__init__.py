@@ -1,4 +1,12 @@
-"""Iterative processes and analytics, written from TFF's public intrinsics."""
+"""Ready-made federated algorithms, written from TFF's public intrinsics alone.
+
+None of them imports the runtime, so they run on TFF's own too.
+
+- Federated averaging: `fed_avg.py` has the round, `fed_avg_steps.py` its tensor maths,
+  and `local.py` one client's training. `evaluation.py` scores a model in the same way.
+- Vertical learning: `vertical.py` has the round, and `vertical_steps.py` its maths.
+- Statistics of readings: `analytics.py`, with the exact sums of `long_numbers.py`.
+"""
 
 from tff_secagg.bridge.requirement import require_tff
 

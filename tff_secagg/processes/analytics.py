@@ -2,6 +2,10 @@
 
 Each client holds any number of readings. Those that are NaN are missing, and left out.
 A result from one client's readings is refused, unless ``min_clients`` allows one.
+
+A secure sum can only add integers. So each builder has clients turn their readings into
+counts or sums, and the server works out the statistic from the totals: a variance from
+the sums of readings and of their squares, and a quantile from a histogram.
 """
 
 from __future__ import annotations
@@ -23,6 +27,8 @@ from tff_secagg.processes.long_numbers import LongFormat, carried, product
 from tff_secagg.processes.typed import federated, tensorflow
 from tff_secagg.support import checks, limits
 
+# For each statistic, up to which power of the readings it needs their sums.
+_HIGHEST_POWER = {"count": 0, "sum": 1, "mean": 1, "variance": 2}
 _STATISTICS = ("count", "sum", "mean", "variance")
 _COUNT_BITS = 32  # For the number of readings on one client.
 
@@ -67,15 +73,14 @@ def build_statistics(
         raise InputError(f"statistics must be among {_STATISTICS}, but got {names}.")
     lower, upper = _checked_range(lower, upper)
     long = LongFormat.up_to(max(abs(lower), abs(upper)))
-    powers = 2 if "variance" in names else 0 if set(names) == {"count"} else 1
+    powers = max(_HIGHEST_POWER[name] for name in names)
 
     def local_sums(readings: tf.Tensor) -> object:
         clamped = tf.clip_by_value(readings, lower, upper)
         outside = tf.math.count_nonzero(tf.not_equal(clamped, readings))
         sums = _power_sums(long, clamped)[:powers]
-        return (tf.size(readings, tf.int64), outside), [
-            *map(long_numbers.blurred, sums)
-        ]
+        sent = [long_numbers.with_masked_carries(total) for total in sums]
+        return (tf.size(readings, tf.int64), outside), sent
 
     def finish(counts: Sequence[tf.Tensor], sums: Sequence[tf.Tensor]) -> object:
         count, clamped_count = counts
@@ -90,6 +95,7 @@ def build_statistics(
             known["mean"] = long.to_float(total, 1, size)
         if powers == 2:
             squares = product(long.of_count(count), carried(sums[1]))
+            # n·Σx² − (Σx)², which is n² times the variance.
             spread = squares - product(total, total)
             known["variance"] = long.to_float(spread, 2, size**2)
         chosen = OrderedDict((name, known[name]) for name in names)
@@ -117,11 +123,11 @@ def _power_sums(long: LongFormat, readings: tf.Tensor) -> list[tf.Tensor]:
     count = tf.size(readings, tf.int64)
     size = tf.cast(count, tf.float64)
     mean = tf.reduce_sum(readings / size)
-    mean += tf.reduce_sum(
-        (readings - mean) / size
-    )  # Corrects the first sum's rounding.
+    # This corrects the rounding of the first sum.
+    mean += tf.reduce_sum((readings - mean) / size)
     stddev = tensors.norm([(readings - mean) / tf.sqrt(size)], 2)
-    count, mean, stddev = long.of_count(count), *map(long.of_float, (mean, stddev))
+    count = long.of_count(count)
+    mean, stddev = long.of_float(mean), long.of_float(stddev)
     mean_square = product(mean, mean) + product(stddev, stddev)
     return [product(count, mean), product(count, mean_square)]
 
@@ -226,10 +232,10 @@ def build_quantiles(
         found = tf.minimum(tf.searchsorted(reached, ranks), bins + 1)
         outside = (reached[-1] > 0) & tf.reduce_any((found < 1) | (found > bins))
         found = tensors.refused_if(outside, _outside("A quantile", lower, upper), found)
+        # Interpolate inside the bin, as if its readings were evenly spread.
         overshoot = (tf.gather(reached, found) - ranks) / tf.gather(counts, found)
-        above_lower = (tf.cast(found, tf.float64) - overshoot) * (
-            (upper - lower) / bins
-        )
+        width = (upper - lower) / bins
+        above_lower = (tf.cast(found, tf.float64) - overshoot) * width
         values = tf.where(reached[-1] > 0, lower + above_lower, math.nan)
         return tf.reshape(values, targets.shape)
 
@@ -285,10 +291,8 @@ def _outside(what: str, lower: float, upper: float) -> InputError:
 
 
 def _checked_range(lower: float, upper: float) -> tuple[float, float]:
-    lower, upper = (
-        float(checks.number("lower", lower)),
-        float(checks.number("upper", upper)),
-    )
+    lower = float(checks.number("lower", lower))
+    upper = float(checks.number("upper", upper))
     if not 0 < upper - lower < math.inf:
         raise InputError(
             f"lower must be below upper and both finite, but got {lower} and {upper}."

@@ -28,12 +28,12 @@ def check_optimizer(name: str, optimizer: object) -> None:
 
 
 def check_usual_training(model: object) -> None:
-    """Refuse a Keras model that says how to train it, as that would be passed over."""
+    """Refuse a Keras model with a training step of its own, which would be ignored."""
     owners = [model, *type(model).__mro__]
     for method in "train_step", "compute_loss":
         for owner in owners:
-            ours = owner is not model and owner.__module__.startswith("tf_keras.")
-            if method in getattr(owner, "__dict__", ()) and not ours:
+            from_keras = owner is not model and owner.__module__.startswith("tf_keras.")
+            if method in getattr(owner, "__dict__", ()) and not from_keras:
                 raise InputError(
                     f"The model {type(model).__name__} has a {method} of its own, "
                     "which federated training never calls. Move what it does into the "

@@ -1,4 +1,13 @@
-"""Federated averaging (McMahan et al. 2017), with a server optimizer."""
+"""Federated averaging (McMahan et al. 2017), with a server optimizer.
+
+In a round the server broadcasts the model, each client trains it on its own data, and
+an aggregator averages the clients' updates. The server's optimizer then takes that mean
+as a gradient. `next_round`, inside `build_fed_avg`, is just those steps; their tensor
+maths is in `fed_avg_steps.py`.
+
+TFF has a FedAvg too. This one sums everything securely by default, metrics included,
+keeps metrics inside a privacy budget, and trains statistics such as BatchNorm's.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +24,7 @@ from tff_secagg.aggregators.factories import robust_mean
 from tff_secagg.aggregators.privacy.noisy_metrics import no_metrics
 from tff_secagg.aggregators.sums.metrics import secure_metrics
 from tff_secagg.bridge.marks import adds_noise
+from tff_secagg.bridge.noise_flow import exposes_its_argument
 from tff_secagg.bridge.process_wide import keras_back_to_eager
 from tff_secagg.errors import InputError
 from tff_secagg.processes.fed_avg_steps import FedAvgSteps
@@ -76,12 +86,12 @@ def build_fed_avg(
             Or a ``FunctionalModel``, whose metrics gain a ``loss`` if they have none.
         client_optimizer_fn: A ``tff.learning.optimizers.Optimizer``, started afresh on
             each client in each round.
-        server_optimizer_fn: Another; by default SGD at rate 1, which is plain
+        server_optimizer_fn: Another; by default SGD at rate 1, which is simple
             averaging. Momentum gives FedAvgM and Adam gives FedAdam.
         client_learning_rate_fn: Maps the number of finished rounds, an int32 tensor,
             to the clients' learning rate.
         model_distributor: A ``tff.learning.templates.DistributionProcess`` for the
-            model's weights; by default a plain broadcast.
+            model's weights; by default a simple broadcast.
         model_aggregator: A ``tff.aggregators`` factory that averages; by default
             ``robust_mean()``, which zeroes and clips updates by adaptive thresholds. A
             weighted one gets each client's number of examples.
@@ -129,17 +139,16 @@ def build_fed_avg(
     )
     train = steps.client_training(faulty_clients)
     distributor = _distributor(model_distributor, steps.weights_type)
-    aggregator = _aggregator(model_aggregator, train.type_signature.result.update)
+    local_type = train.type_signature.result
+    aggregator = _aggregator(model_aggregator, local_type.update)
 
     if private is None:
         private = adds_noise(aggregator.next)
     if metrics_aggregator is None:
         metrics_aggregator = no_metrics() if private else secure_metrics()
-    if private and not hasattr(metrics_aggregator, "epsilon"):
-        raise InputError(
-            "These training metrics would be outside the privacy budget. Use "
-            "private_metrics(), or pass private=False to release them all the same."
-        )
+    aggregate_metrics = metrics_aggregator(steps.metric_finalizers)
+    if private:
+        _check_metrics_are_private(aggregate_metrics, local_type.metrics)
 
     @federated()
     def initialize() -> tff.Value:
@@ -169,12 +178,14 @@ def build_fed_avg(
         sent_hparams = tff.federated_broadcast(hparams)
         local = tff.federated_map(train, (client_data, sent.result, sent_hparams))
 
-        weight = [local.weight] if aggregator.is_weighted else []
-        mean = aggregator.next(state.aggregator, local.update, *weight)
+        if aggregator.is_weighted:
+            mean = aggregator.next(state.aggregator, local.update, local.weight)
+        else:
+            mean = aggregator.next(state.aggregator, local.update)
         # Under privacy, even whether a client had usable data must stay hidden.
         effective = tff.federated_value(1, tff.CLIENTS) if private else local.effective
         effective_clients = tff.federated_secure_sum(effective, 1)
-        metrics = metrics_aggregator(steps.metric_finalizers)(local.metrics)
+        metrics = aggregate_metrics(local.metrics)
 
         weights, optimizer, round_number = tff.federated_map(
             tensorflow()(steps.apply_update),
@@ -203,11 +214,25 @@ def build_fed_avg(
     return _learning_process(initialize, next_round, server_optimizer_fn)
 
 
+def _check_metrics_are_private(aggregate: object, metrics_type: tff.Type) -> None:
+    """Refuse an aggregation of metrics that releases any of them without noise."""
+    if callable(aggregate):
+        at_clients = tff.FederatedType(metrics_type, tff.CLIENTS)
+        traced = federated(at_clients)(lambda metrics: aggregate(metrics))
+        if not exposes_its_argument(traced):
+            return
+    raise InputError(
+        "These training metrics would be outside the privacy budget. Use "
+        "private_metrics(), or pass private=False to release them all the same."
+    )
+
+
 def _learning_process(
     initialize: tff.Computation,
     next_round: tff.Computation,
     server_optimizer: Optimizer,
 ) -> tff.learning.templates.LearningProcess:
+    """Add the getters and setters that TFF's ``LearningProcess`` has."""
     state_type = initialize.type_signature.result.member
 
     @tensorflow(state_type)

@@ -1,4 +1,9 @@
-"""The tensor maths of each step of FedAvg."""
+"""The tensor maths of each step of FedAvg, with nothing federated in it.
+
+`fed_avg.py` traces these methods into TFF computations. TFF needs each to make its own
+variables, so each builds a new model. What must be known before tracing, such as which
+variables a training step writes, is read from one sample model in the constructor.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from numpy.typing import NDArray
 
 from tff_secagg.errors import InputError
 from tff_secagg.processes.checks import check_optimizer, check_usual_training
@@ -16,7 +22,8 @@ from tff_secagg.processes.local import LocalModel, ModelWeights, constrained
 from tff_secagg.processes.typed import Hparams, Model, Optimizer, tensorflow
 
 _LEARNING_RATE = tff.learning.optimizers.LEARNING_RATE_KEY
-_SPREAD = re.compile(r"(moving|renorm)_(variance|stddev)")  # Of BatchNormalization.
+# The variables of a BatchNormalization layer that must never be negative.
+_VARIANCE = re.compile(r"(moving|renorm)_(variance|stddev)")
 
 
 class FedAvgSteps:
@@ -64,12 +71,15 @@ class FedAvgSteps:
             variable.constraint
             for variable in tf.nest.flatten(sample.weights.trainable)
         ]
-        self._is_spread = [
-            bool(_SPREAD.search(variable.name))
+        self._is_variance = [
+            bool(_VARIANCE.search(variable.name))
             for variable in tf.nest.flatten(sample.weights.non_trainable)
         ]
-        built = tf.nest.flatten(LocalModel(model_fn).weights) if assigned else []
-        self._assigned = {position: built[position].numpy() for position in assigned}
+        # Weights that `model_fn` sets or loads take effect only outside a graph.
+        self._assigned: dict[int, NDArray[np.generic]] = {}
+        if assigned:
+            built = tf.nest.flatten(LocalModel(model_fn).weights)
+            self._assigned = {at: built[at].numpy() for at in assigned}
 
     def initial_weights(self) -> ModelWeights:
         weights = LocalModel(self._model_fn).weights
@@ -105,7 +115,7 @@ class FedAvgSteps:
             weights: ModelWeights,
             hparams: Hparams,
         ) -> object:
-            dataset = data[0] if faulty else data
+            dataset, factor = data if faulty else (data, None)
             result = LocalModel(self._model_fn).train(
                 weights, dataset, self._client_optimizer, hparams
             )
@@ -113,7 +123,7 @@ class FedAvgSteps:
             update = tf.nest.flatten(result.update.trainable)
             update += [others[position] for position in self._statistics]
             if faulty:
-                update = [_scale(change, data[1]) for change in update]
+                update = [_scale(change, factor) for change in update]
             effective = (result.examples > 0) & _all_finite(update)
             return OrderedDict(
                 update=update,
@@ -141,7 +151,7 @@ class FedAvgSteps:
         others = tf.nest.flatten(weights.non_trainable)
         for position, change in zip(self._statistics, changes, strict=True):
             moved = others[position] - change
-            if self._is_spread[position]:  # Noise could make it negative.
+            if self._is_variance[position]:  # Noise could make it negative.
                 moved = tf.where(moved < 0, others[position], moved)
             others[position] = moved
         weights = ModelWeights(

@@ -1,4 +1,9 @@
-"""What one client does with a model: plain TensorFlow, with nothing federated."""
+"""What one client does with a model: ordinary TensorFlow, with nothing federated.
+
+`LocalModel` trains or evaluates the user's model on one dataset. It also answers two
+questions about the model by looking at its graph, since Keras does not say: which
+non-trainable variables a training step writes, and which weights ``model_fn`` assigned.
+"""
 
 from __future__ import annotations
 
@@ -107,13 +112,14 @@ class LocalModel:
             state = optimizer.set_hparams(optimizer.initialize(specs), hparams)
 
             def step(carried: tuple[object, tf.Tensor], batch: object) -> object:
+                state, examples = carried
                 with tf.GradientTape() as tape:
                     output = self.model.forward_pass(batch, training=True)
                 gradients = tape.gradient(output.loss, variables)
-                state, stepped = optimizer.next(carried[0], variables, gradients)
+                state, stepped = optimizer.next(state, variables, gradients)
                 for variable, value in zip(variables, stepped, strict=True):
                     variable.assign(constrained(variable.constraint, value))
-                return state, carried[1] + _count_examples(output)
+                return state, examples + _count_examples(output)
 
             _, examples = dataset.reduce((state, tf.zeros([], tf.int64)), step)
             return LocalResult(

@@ -3,6 +3,9 @@
 A variance is the small difference of two large sums, so no fixed number of bits is
 enough for every range. A long number has as many digits as its range needs. They are
 int64 in base 2¹⁶, lowest first, and may be negative.
+
+Because a digit has far more room than it needs, long numbers can be added digit by
+digit, which is all that a secure sum can do. The carries are settled afterwards.
 """
 
 from __future__ import annotations
@@ -21,9 +24,9 @@ _BASE = 2**_DIGIT_BITS
 _FRACTION_BITS = 160
 # Digits for the factor by which two counts of up to 2⁵⁶ lengthen a product.
 _COUNT_DIGITS = 8
-_BLUR_BITS = 26
-# `blurred` gives digits of at most this many bits.
-SENT_BITS = _DIGIT_BITS + _BLUR_BITS + 1
+_MASK_BITS = 26  # Of the random amounts that hide a sum's carries.
+# `with_masked_carries` gives digits of at most this many bits.
+SENT_BITS = _DIGIT_BITS + _MASK_BITS + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,14 +107,16 @@ def _carries(digits: tf.Tensor) -> tf.Tensor:
     return (digits + _BASE // 2) // _BASE
 
 
-def blurred(digits: tf.Tensor) -> tf.Tensor:
+def with_masked_carries(digits: tf.Tensor) -> tf.Tensor:
     """Return a carried number in random, positive digits, ready for a secure sum.
 
-    Sums of plain digits would show the carries, which say more than the total does.
+    The sums of the clients' own digits would show the carries, which say more than the
+    total does. So each digit borrows a random amount from the one above. That masks the
+    carries statistically, and leaves the number as it was.
     """
     # Borrowing at least this much outweighs what a digit lends to the one below.
-    least = 2 ** (_BLUR_BITS - _DIGIT_BITS + 1)
-    return _borrowed(digits, least + noise.integers(digits, 2**_BLUR_BITS))
+    least = 2 ** (_MASK_BITS - _DIGIT_BITS + 1)
+    return _borrowed(digits, least + noise.integers(digits, 2**_MASK_BITS))
 
 
 def _borrowed(digits: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,14 @@
-"""Vertical (split) learning, in which owners' activations meet only in a secure sum."""
+"""Vertical (split) learning, in which owners' activations meet only in a secure sum.
+
+Here the parties hold different columns of the same rows. Each *owner*, a client to TFF,
+runs a *bottom* model on its *slice* of a batch. The server gets only the sum of their
+outputs, runs the *top* model on it, and broadcasts the loss's gradient at that sum. A
+sum passes its gradient unchanged to each term, so that is all an owner needs to train.
+
+TFF's clients share one type, so slices are padded to the widest. The owners' weights
+are part of the state, but are placed at the clients and never reach the server. The
+tensor maths is in `vertical_steps.py`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +37,7 @@ from tff_secagg.processes.typed import (
 from tff_secagg.processes.vertical_steps import ModelState, ServerStep, TrainedModel
 from tff_secagg.support import checks, limits
 
-_MOST_ROWS = 2**31 - 1  # Unlike other batches, this one is made at its full size.
+_MOST_ROWS = 2**31 - 1  # Tracing makes a whole batch of zeros.
 
 
 class VerticalState(NamedTuple):
@@ -241,12 +251,12 @@ class _Slices:
                 "example_batch must be a pair of the owners' slices and the labels, as "
                 "vertical_split((x, y), owners) returns."
             )
-        checks.whole_number("example_batch's owners", len(batch[0]), 1, limits.OWNERS)
-        self.shapes = {owner: np.shape(part) for owner, part in batch[0].items()}
-        rows = np.shape(batch[1])[:1]
-        if len({(shape[:1], len(shape)) for shape in self.shapes.values()}) != 1 or any(
-            shape[:1] != rows for shape in self.shapes.values()
-        ):
+        slices, labels = batch
+        checks.whole_number("example_batch's owners", len(slices), 1, limits.OWNERS)
+        self.shapes = {owner: np.shape(part) for owner, part in slices.items()}
+        rows = np.shape(labels)[:1]
+        ranks = {len(shape) for shape in self.shapes.values()}
+        if len(ranks) > 1 or any(shape[:1] != rows for shape in self.shapes.values()):
             raise InputError(
                 "The slices must have the same number of axes, and one row for each "
                 f"label, but their shapes are {self.shapes} and the labels' is {rows}."

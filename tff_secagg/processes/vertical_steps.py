@@ -1,4 +1,10 @@
-"""What the owners and the server compute in vertical learning: plain TensorFlow."""
+"""What the owners and the server compute in vertical learning: ordinary TensorFlow.
+
+An owner's forward and backward passes are in different stages, with the secure sum
+between them, and a gradient tape cannot outlive its graph. So `backward` runs the model
+again. That gives the right gradient only if the model has no random layer, which
+`check_repeatable` tests.
+"""
 
 from __future__ import annotations
 
