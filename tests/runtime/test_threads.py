@@ -58,6 +58,26 @@ def test_heavy_clients_get_all_cores_unless_watched(function, member, value, cho
     assert chosen == [CORES, 1]
 
 
+def test_training_is_light_only_on_a_few_small_batches(chosen):
+    def count(data):
+        return data.reduce(0, lambda batches, _: batches + 1)
+
+    total = summing(count, tff.SequenceType(tff.TensorType(np.int32, [None])))
+    rows = tf.data.Dataset.from_tensor_slices
+    few, many = rows([1, 2]).batch(1), rows([1] * 9).batch(1)
+    large, opaque = rows(np.ones(LARGE, np.int32)).batch(LARGE), few.map(tf.abs)
+    with sa.simulate():
+        for last in few, many, large, opaque:
+            total([few, few, last])
+    assert chosen == [1, CORES, CORES, CORES]
+
+
+def test_the_reference_path_is_never_light(chosen):
+    with sa.simulate(optimize=False):
+        summing(lambda n: n + 1, np.int32)([1, 2, 3])
+    assert chosen == [CORES]
+
+
 def test_proofs_make_a_small_client_heavy(chosen):
     total = summing(lambda n: n + 1, np.int32)
     for protocol in sa.Verified(), sa.Plaintext(verify=True):

@@ -8,6 +8,9 @@ The choice is made from the stage's plan and the sizes in this call, never from 
 calls or from a clock, so the same call always runs the same way. It never changes a
 result. Work of unknown length counts as heavy, since one thread for heavy clients loses
 far more than several threads for light ones.
+
+Work is estimated in *values*: one for each number that a client takes in or gives out,
+and more for the data that it trains on.
 """
 
 from __future__ import annotations
@@ -16,20 +19,28 @@ import math
 import os
 from collections.abc import Sequence
 
+import tensorflow as tf
+
 from tff_secagg.errors import InputError
 from tff_secagg.executor import building
+from tff_secagg.executor.batches import SlicedBatches
 from tff_secagg.executor.local_graph import LocalGraph
+from tff_secagg.executor.tuned.eligibility import only_reduces
+from tff_secagg.frontend.arguments import ClientValues
 from tff_secagg.plan import operations
-from tff_secagg.plan.nodes import Call, SequenceSpec, Slot
+from tff_secagg.plan.nodes import Call, SequenceSpec, Slot, TensorSpec
 from tff_secagg.plan.stages import Stage
 from tff_secagg.protocols import Plaintext
 from tff_secagg.runtime.settings import Settings
 from tff_secagg.runtime.turn import StageInputs
 
-# A client that takes in and gives out this many values needs about 2 ms of CPU.
+# From here on threads pay. Such a client needs about 2 ms of CPU.
 _HEAVY_VALUES = 1 << 17
+# What a training step, and each number in its batch, count as. With a tiny model,
+# threads break even at four batches.
+_VALUES_FOR_A_BATCH, _VALUES_FOR_A_FEATURE = 1 << 15, 8
 # Ops whose work does not follow from the size of a graph's inputs and outputs.
-_LOOP_OPS = {"While", "StatelessWhile", "Enter", "ReduceDataset", "MakeIterator"}
+_LOOP_OPS = {"While", "StatelessWhile", "Enter"}
 
 
 def thread_count(
@@ -42,53 +53,67 @@ def thread_count(
         return 1
     protocol = settings.protocol
     proves = protocol.checks_uploads and not isinstance(protocol, Plaintext)
-    if (proves and stage.secure) or _is_heavy(stage, inputs, clients[0]):
+    # The reference path starts a session for each graph, which is never light.
+    if (proves and stage.secure) or not settings.optimize:
+        return _cores()
+    if any(map(_may_run_long, stage.client_calls)):
+        return _cores()
+    # Looking at every client's data would cost more than the choice can gain.
+    if any(_is_heavy(stage, inputs, client) for client in {clients[0], clients[-1]}):
         return _cores()
     return 1
 
 
-def _is_heavy(stage: Stage, inputs: StageInputs, client: int) -> bool:
-    if any(map(_may_run_long, stage.client_calls)):
-        return True
-    plain = [slot for _, slot in stage.sent_plain]
-    values: float = _declared([*stage.restored, *stage.summed, *plain, *stage.kept])
-    for slot in stage.broadcast:
-        values += inputs.server[slot.id].shape.num_elements()
-    for call in stage.client_calls:
-        if isinstance(call.operation, operations.ClientArgument):
-            values += _loaded(call.operation.index, call.writes, inputs, client)
-    return values >= _HEAVY_VALUES
-
-
 @building.alone()
 def _may_run_long(call: Call) -> bool:
-    """Tell whether a call loops or handles a dataset, as all training does."""
-    if any(isinstance(slot.spec, SequenceSpec) for slot in (*call.reads, *call.writes)):
-        return True
-    if isinstance(call.operation, LocalGraph):
-        return not _LOOP_OPS.isdisjoint(call.operation.ops)
-    return isinstance(call.operation, operations.Xla)  # We cannot look inside it.
+    """Tell whether the sizes of a call's inputs say too little about its work."""
+    operation = call.operation
+    if isinstance(operation, LocalGraph):
+        return not (_LOOP_OPS.isdisjoint(operation.ops) and only_reduces(operation))
+    return not isinstance(operation, operations.Literal | operations.ClientArgument)
 
 
-def _loaded(
-    argument: int, slots: Sequence[Slot], inputs: StageInputs, client: int
-) -> float:
-    """Count the values in a client's argument, looking at it if its type cannot say."""
-    if all(slot.tensor.known_shape is not None for slot in slots):
+def _is_heavy(stage: Stage, inputs: StageInputs, client: int) -> bool:
+    plain = [slot for _, slot in stage.sent_plain]
+    work = _declared([*stage.restored, *stage.summed, *plain, *stage.kept])
+    work += sum(_actual(inputs.server[slot.id]) for slot in stage.broadcast)
+    for call in stage.client_calls:
+        load = call.operation
+        if isinstance(load, operations.ClientArgument) and work < _HEAVY_VALUES:
+            work += _loaded(inputs.arguments[load.index], call.writes, client)
+    return work >= _HEAVY_VALUES
+
+
+def _loaded(argument: ClientValues, slots: Sequence[Slot], client: int) -> float:
+    """Estimate the work for an argument, looking at it if its type cannot say."""
+    specs = [slot.spec for slot in slots]
+    if all(isinstance(s, TensorSpec) and s.known_shape is not None for s in specs):
         return _declared(slots)
-    members = inputs.arguments[argument]
-    if members.is_lazy:  # Looking would run the user's code a second time.
+    if argument.is_lazy:  # Looking would run the user's code a second time.
         return math.inf
     try:
-        return sum(array.size for array in members.arrays(client))
-    except InputError:  # The client's turn reports it, unless the client drops out.
+        return sum(map(_actual, argument.load(client, as_slices=True)))
+    except InputError:  # The client's own turn reports it.
         return 0
 
 
-def _declared(slots: Sequence[Slot]) -> int:
-    """Count the values in tensors by their types. An open size counts as 0."""
-    tensors = (s.spec for s in slots if not isinstance(s.spec, SequenceSpec))
-    return sum(math.prod(tensor.smallest_shape) for tensor in tensors)
+def _declared(slots: Sequence[Slot]) -> float:
+    """Estimate the work for values from their types. An open size counts as 0."""
+    if any(isinstance(slot.spec, SequenceSpec) for slot in slots):
+        return math.inf
+    return sum(math.prod(slot.tensor.smallest_shape) for slot in slots)
+
+
+def _actual(value: tf.Tensor | SlicedBatches) -> float:
+    """Estimate the work for a tensor or a dataset that is at hand."""
+    if isinstance(value, SlicedBatches):
+        starts, ends = value.bounds.T
+        rows = int((ends - starts).sum())
+        features = rows * sum(math.prod(leaf.shape[1:]) for leaf in value.leaves)
+        return len(starts) * _VALUES_FOR_A_BATCH + features * _VALUES_FOR_A_FEATURE
+    if value.dtype == tf.variant:  # Any other dataset may be of any length.
+        return math.inf
+    return int(value.shape.num_elements())
 
 
 def _cores() -> int:
