@@ -4,11 +4,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-QUICK := $(wildcard $(addprefix tests/, bridge/test_install.py crypto network proofs \
-	protocols sharefiles support cli/test_cost.py cli/test_flags.py cli/test_main.py \
-	cli/test_plot.py cli/test_shares.py data/test_array_files.py data/test_examples.py \
-	data/test_limits.py data/test_preprocessing.py data/test_tables.py \
-	experiments/test_streams.py))
 
 .PHONY: help setup test quick coverage programs lint docs demo bench notebooks check-install pins test-oldest
 
@@ -21,8 +16,8 @@ setup: .venv/.installed  ## Create .venv, with pinned versions and TFF
 test: setup  ## Run the tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-quick: setup  ## Run the tests that need no TensorFlow, in under a minute
-	$(BIN)/python -m pytest -n 2 $(QUICK)
+quick: setup  ## Run the tests that are not marked slow, in about a minute
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 coverage: setup  ## Run the tests, and list the lines that they miss
 	$(BIN)/python -m pytest -n 2 --dist loadfile --cov

@@ -23,13 +23,13 @@ def _one_client(protocol: Protocol, size: int) -> tuple[float, int]:
     update *= 0.99 * NORM_BOUND / np.linalg.norm(update)
     values = [update.astype(np.int32) + NORM_BOUND, np.array(NORM_BOUND)]
     session = Session(RoundSettings(protocol, 1), weighted_update(size), range(_COHORT))
-    batch, times = session.batch(range(_TIMED)), []
+    group, times = session.group(range(_TIMED)), []
     for client in range(_TIMED):
         started = time.process_time()
-        if not batch.upload(client, values):
+        if not group.upload(client, values):
             raise AssertionError(f"{protocol!r} turned away an honest client.")
         times.append(time.process_time() - started)
-    session.merge(batch.finish())
+    session.merge(group.finish())
     return 1000 * statistics.median(times), session.report().traffic.uploaded[0]
 
 

@@ -42,12 +42,12 @@ from .errors import SecAggError as SecAggError
 from .errors import UnsupportedError as UnsupportedError
 from .experiments.estimate import estimate_epsilon as estimate_epsilon
 from .experiments.histories import load_history as load_history
-from .experiments.plots import plot_runs as plot_runs
 from .experiments.privacy.statement import PrivacyStatement as PrivacyStatement
 from .experiments.result import ExperimentResult as ExperimentResult
 from .experiments.runner import run_experiment as run_experiment
 from .experiments.store.models import load_model as load_model
-from .experiments.sweeps import sweep as sweep
+from .experiments.studies.plots import plot_runs as plot_runs
+from .experiments.studies.sweeps import sweep as sweep
 from .network import Dropout as Dropout
 from .network import Network as Network
 from .network import Report as Report

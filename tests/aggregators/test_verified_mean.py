@@ -8,7 +8,7 @@ import pytest
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from tff_secagg.network import Batch
+from tff_secagg.network import ClientGroup
 from tff_secagg.protocols.parties import Cheat
 
 VALUE = tff.to_type([(np.float32, [40]), (np.float32, [3, 20])])
@@ -216,16 +216,16 @@ def forging(monkeypatch):
     """Lets some clients upload what a function makes of their segments and integers."""
 
     def install(cheaters, forge):
-        upload = Batch.upload
+        upload = ClientGroup.upload
 
-        def forged(batch, client, values, cheat=None):
+        def forged(group, client, values, cheat=None):
             if client not in cheaters:
-                return upload(batch, client, values, cheat)
-            pairs = zip(batch._round.layout.segments, values, strict=True)
+                return upload(group, client, values, cheat)
+            pairs = zip(group._round.layout.segments, values, strict=True)
             values = [np.full(v.shape, forge(s, v), np.int64) for s, v in pairs]
-            return upload(batch, client, values, Cheat.VALUES)
+            return upload(group, client, values, Cheat.VALUES)
 
-        monkeypatch.setattr(Batch, "upload", forged)
+        monkeypatch.setattr(ClientGroup, "upload", forged)
 
     return install
 

@@ -1,9 +1,9 @@
 import json
 import logging
 import shutil
+import signal
 import subprocess
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -38,6 +38,21 @@ def train(*flags):
     return main(["train", *map(str, flags)])
 
 
+# The child kills itself, so that it cannot finish before the kill arrives.
+KILLED_IN_ROUND_4 = """
+import os, signal, sys
+from tff_secagg.cli import main
+from tff_secagg.experiments.store.journal import Journal
+add = Journal.add
+def add_or_die(journal, record):
+    add(journal, record)
+    if journal.rounds == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+Journal.add = add_or_die
+main(sys.argv[1:])
+"""
+
+
 def weights(out):
     model = sa.load_model(out)
     return [array.tobytes() for array in model.get_weights()]
@@ -52,14 +67,9 @@ def test_a_killed_run_with_its_own_model_resumes_bit_for_bit(tmp_path, capsys):
     flags = ["--data", TABLE, "--model", tmp_path / "mine.py", "--rounds", 40]
     flags += ["--dropout", 0.2, "--cohort", 4, "--protocol", "pairwise", "--seed", 3]
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
-    command = [*COMMAND, *map(str, flags), "--out", killed]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not list(killed.glob("checkpoints/round-*[3-9].npz")):
-                assert process.poll() is None
-                time.sleep(0.01)
-        finally:
-            process.kill()
+    arguments = ["train", *map(str, flags), "--out", killed]
+    ended = subprocess.run([sys.executable, "-c", KILLED_IN_ROUND_4, *arguments])
+    assert ended.returncode == -signal.SIGKILL
     assert not (killed / "model.keras").exists()
 
     resumed = subprocess.run(

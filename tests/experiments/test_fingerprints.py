@@ -14,7 +14,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from tff_secagg.experiments.fingerprints import fingerprint
+from tff_secagg.experiments.studies.fingerprints import fingerprint
 
 
 class Schedule:
@@ -53,7 +53,7 @@ def test_equal_values_agree_and_others_do_not(make):
 def test_another_process_agrees():
     code = """
 import tff_secagg as sa
-from tff_secagg.experiments.fingerprints import fingerprint
+from tff_secagg.experiments.studies.fingerprints import fingerprint
 print(fingerprint([{"a", "b", "c"}, lambda x: x in {"d", "e"}, sa.Pairwise(0.1)]))
 """
     command = [sys.executable, "-c", code]

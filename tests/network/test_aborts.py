@@ -116,10 +116,10 @@ def test_shares_that_disagree_may_still_give_the_sum_away(protocol):
 @pytest.mark.parametrize("segments", [[], [Segment("x", (), 1)]])
 def test_values_sent_in_the_clear_are_never_called_unreleased(segments):
     session = Session(RoundSettings(sa.Additive(), min_clients=3), segments, range(3))
-    batch = session.batch([0])
-    batch.send_plain(0, "plain", b"loss")
-    batch.upload(0, [np.array(1)] * len(segments))
-    session.merge(batch.finish())
+    group = session.group([0])
+    group.send_plain(0, "plain", b"loss")
+    group.upload(0, [np.array(1)] * len(segments))
+    session.merge(group.finish())
     with pytest.raises(sa.RoundAborted) as caught:
         session.release()
     assert caught.value.may_be_known == (not segments)

@@ -171,9 +171,9 @@ def start(protocol, network, segments=SEGMENTS, clients=range(4), ids=None, **op
     return Session(settings, segments, clients, ids=ids)
 
 
-def end(session, *batches):
-    for batch in batches:
-        session.merge(pickle.loads(pickle.dumps(batch.finish())))
+def end(session, *groups):
+    for group in groups:
+        session.merge(pickle.loads(pickle.dumps(group.finish())))
     session.release()
     return session.report()
 
@@ -181,12 +181,12 @@ def end(session, *batches):
 @pytest.mark.parametrize("segments", [SEGMENTS, []])
 def test_broadcasts_retrieval_and_plain_values_count_and_stages_add_up(segments):
     session = start(sa.Additive(), Network(**LINKS), segments, [3])
-    batch = session.batch([3])
-    batch.download(3, "broadcast", bytes(400))
-    assert batch.retrieve(3, [b"a" * 8, b"b" * 8], [1]) == [b"b" * 8]
-    batch.send_plain(3, "plain", bytes(50))
-    assert batch.upload(3, [VECTORS[3]] * len(segments))
-    report = end(session, batch)
+    group = session.group([3])
+    group.download(3, "broadcast", bytes(400))
+    assert group.retrieve(3, [b"a" * 8, b"b" * 8], [1]) == [b"b" * 8]
+    group.send_plain(3, "plain", bytes(50))
+    assert group.upload(3, [VECTORS[3]] * len(segments))
+    report = end(session, group)
     retrieval = 0.5 + 2 * 33 / 100 + 0.5 + 2 * 64 / 200
     shares = (64 + 32 + 51) / 100 * len(segments)  # A lone client needs 6 bits.
     seconds = 0.5 + 2 + retrieval + 4 + 0.5 + 0.5 + shares
@@ -198,11 +198,11 @@ def test_broadcasts_retrieval_and_plain_values_count_and_stages_add_up(segments)
 def test_a_client_can_be_late_without_a_secure_sum():
     network = Network(downlink=[1, 100, 100, 100], compute=[0, 9, 0, 0], deadline=5)
     session = start(sa.Additive(), network, [])
-    batch = session.batch(range(4))
-    arrived = [batch.download(c, "broadcast", bytes(10)) is not None for c in range(4)]
-    assert arrived == [batch.present(c) for c in range(4)] == [False, True, True, True]
-    assert [batch.upload(c, []) for c in range(4)] == [False, False, True, True]
-    assert end(session, batch).absent == {0: "late", 1: "late"}
+    group = session.group(range(4))
+    arrived = [group.download(c, "broadcast", bytes(10)) is not None for c in range(4)]
+    assert arrived == [group.present(c) for c in range(4)] == [False, True, True, True]
+    assert [group.upload(c, []) for c in range(4)] == [False, False, True, True]
+    assert end(session, group).absent == {0: "late", 1: "late"}
 
 
 @pytest.mark.parametrize("protocol", [sa.Pairwise(dropout=0.6), Verified()], ids=repr)
@@ -210,11 +210,11 @@ def test_the_split_into_batches_changes_nothing(protocol):
     network, results = Network.preset("phones", deadline=7, server_capacity=1e5), []
     for parts in [range(12)], [[11, 2, 5], [9], [0, 1, 3, 4, 6, 7, 8, 10]]:
         session = start(protocol, network, clients=range(12))
-        batches = [pickle.loads(pickle.dumps(session.batch(part))) for part in parts]
-        for batch, part in zip(batches, parts, strict=True):
+        groups = [pickle.loads(pickle.dumps(session.group(part))) for part in parts]
+        for group, part in zip(groups, parts, strict=True):
             for client in part:
-                batch.upload(client, [VECTORS[0]])
-        report = end(session, *batches)
+                group.upload(client, [VECTORS[0]])
+        report = end(session, *groups)
         results.append((report.late, report.contributors, report.simulated_by_phase))
     assert results[0] == results[1]
     assert 0 < len(report.late) < 12
@@ -242,10 +242,10 @@ def test_the_report_says_why_each_client_did_not_count():
     dropout = sa.Dropout(dict.fromkeys(ids, 0) | {"e": 1})
     protocol, options = sa.Plaintext(verify=True), {"dropout": dropout, "hooks": [lose]}
     session = start(protocol, network, SEGMENTS, range(5), ids, **options)
-    batch = session.batch(range(5))
-    for client in filter(batch.present, range(5)):
-        batch.upload(client, [VECTORS[0]], Cheat.PROOF if client == 2 else None)
-    report = end(session, batch)
+    group = session.group(range(5))
+    for client in filter(group.present, range(5)):
+        group.upload(client, [VECTORS[0]], Cheat.PROOF if client == 2 else None)
+    report = end(session, group)
     assert report.absent == {0: "dropped", 1: "late", 2: "rejected", 3: "lost"}
     assert Report._combine([report, run(protocol)]).absent == report.absent
 

@@ -78,8 +78,8 @@ def fates(dropout, clients=4000, **options):
         range(clients),
         **options,
     )
-    batch = session.batch(range(clients))
-    return [(batch.present(c), batch.upload(c, [])) for c in range(clients)]
+    group = session.group(range(clients))
+    return [(group.present(c), group.upload(c, [])) for c in range(clients)]
 
 
 def test_clients_vanish_before_during_and_after_the_upload():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tff_secagg as sa
-from tff_secagg.network import Batch, Network, RoundSettings, Session
+from tff_secagg.network import ClientGroup, Network, RoundSettings, Session
 from tff_secagg.protocols import Round, Segment, bulk
 from tff_secagg.protocols.binding import Broadcast
 from tff_secagg.protocols.multi_server import additive
@@ -34,24 +34,24 @@ def inputs(segments=SEGMENTS, clients=CLIENTS):
     ]
 
 
-def one_by_one(batch, values):
+def one_by_one(group, values):
     for client in CLIENTS:
-        batch.broadcast(client, Broadcast(b"model"))
-    present, rows = list(map(batch.present, CLIENTS)), enumerate(CLIENTS)
-    return present, [batch.upload(c, [v[row] for v in values]) for row, c in rows]
+        group.broadcast(client, Broadcast(b"model"))
+    present, rows = list(map(group.present, CLIENTS)), enumerate(CLIENTS)
+    return present, [group.upload(c, [v[row] for v in values]) for row, c in rows]
 
 
-def at_once(batch, values):
-    batch.broadcast_many(CLIENTS, Broadcast(b"model"))
-    present = list(map(batch.present, CLIENTS))
-    return present, batch.upload_many(CLIENTS, values)
+def at_once(group, values):
+    group.broadcast_many(CLIENTS, Broadcast(b"model"))
+    present = list(map(group.present, CLIENTS))
+    return present, group.upload_many(CLIENTS, values)
 
 
 def outcome(send, protocol, segments=SEGMENTS, **options):
     session = Session(RoundSettings(protocol, 1, **options), segments, CLIENTS)
-    batch, values = session.batch(CLIENTS), inputs(segments)
-    present, counts = send(batch, values)
-    session.merge(batch.finish())
+    group, values = session.group(CLIENTS), inputs(segments)
+    present, counts = send(group, values)
+    session.merge(group.finish())
     totals, report = session.release(), session.report()
     for segment, total, value in zip(segments, totals, values, strict=True):
         exact = value[counts].astype(object).sum(axis=0)
@@ -88,7 +88,7 @@ def test_a_batched_round_equals_the_plain_one(monkeypatch, protocol, conditions)
     expected = outcome(one_by_one, protocol, **CONDITIONS[conditions])
     reasons = {"calm": set(), "dropouts": {"dropped"}, "late": {"dropped", "late"}}
     assert set(expected["who"][2].values()) == reasons[conditions]
-    monkeypatch.delattr(Batch, "upload")
+    monkeypatch.delattr(ClientGroup, "upload")
     assert outcome(at_once, protocol, **CONDITIONS[conditions]) == expected
 
 
@@ -148,17 +148,17 @@ def test_each_row_is_the_message_that_its_client_would_send(monkeypatch, digest)
 
 def start(**options):
     session = Session(RoundSettings(sa.Additive(), 1, **options), SEGMENTS, CLIENTS)
-    return session.batch(CLIENTS)
+    return session.group(CLIENTS)
 
 
 @pytest.mark.parametrize("bad", [-1, 2**36 + 1])
 def test_a_value_out_of_range_names_its_client(monkeypatch, bad):
     monkeypatch.setattr(bulk, "_MOST_CLIENTS", 8)
-    batch, values = start(), inputs()
+    group, values = start(), inputs()
     values[0][20, 3, 3] = bad
     with pytest.raises(sa.InputError, match="Client 43 sent 'weights' with a value"):
-        batch.upload_many(CLIENTS, values)
-    assert batch.finish().contributors == list(CLIENTS[:20])
+        group.upload_many(CLIENTS, values)
+    assert group.finish().contributors == list(CLIENTS[:20])
 
 
 def test_misuse_is_refused():

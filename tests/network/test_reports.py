@@ -52,11 +52,11 @@ def stage(name, number):
         range(4),
         stage=number,
     )
-    batch = session.batch(range(4))
+    group = session.group(range(4))
     for client in range(4):
-        batch.download(client, "broadcast", bytes(40))
-        batch.upload(client, [np.full(16, number)])
-    session.merge(batch.finish())
+        group.download(client, "broadcast", bytes(40))
+        group.upload(client, [np.full(16, number)])
+    session.merge(group.finish())
     session.release()
     return session.report()
 
@@ -152,11 +152,11 @@ def test_sizes_and_tables_can_be_logged(caplog):
 
 def test_a_report_keeps_a_few_bytes_a_client():
     session = Session(RoundSettings(sa.Plaintext(), min_clients=0), [], range(10000))
-    batch = session.batch(range(10_000))
+    group = session.group(range(10_000))
     for client in range(10_000):
-        batch.download(client, "broadcast", bytes(1000))
-        batch.upload(client, [])
-    session.merge(batch.finish())
+        group.download(client, "broadcast", bytes(1000))
+        group.upload(client, [])
+    session.merge(group.finish())
     session.report()
     tracemalloc.start()
     report = session.report()

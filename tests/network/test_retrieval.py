@@ -39,10 +39,10 @@ def start(protocol, segments=(), **options):
 
 def retrieve(protocol, keys, table=TABLE, **options):
     session = start(protocol, **options)
-    batch = pickle.loads(pickle.dumps(session.batch([1]))) if not options else None
-    batch = batch or session.batch([1])
-    entries = batch.retrieve(1, table, keys)
-    session.merge(batch.finish())
+    group = pickle.loads(pickle.dumps(session.group([1]))) if not options else None
+    group = group or session.group([1])
+    entries = group.retrieve(1, table, keys)
+    session.merge(group.finish())
     return entries, session.report()
 
 
@@ -84,11 +84,11 @@ def test_a_client_gets_its_entries_and_every_byte_is_counted(protocol, table, ke
 @pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
 def test_clients_retrieve_twice_and_then_upload(protocol):
     session = start(protocol, SUM)
-    batch = session.batch(range(3))
+    group = session.group(range(3))
     for client, key in itertools.product(range(3), (1, 3)):
-        assert batch.retrieve(client, TABLE, [key]) == [TABLE[key]]
-    assert all(batch.upload(client, [np.array(1)]) for client in range(3))
-    session.merge(batch.finish())
+        assert group.retrieve(client, TABLE, [key]) == [TABLE[key]]
+    assert all(group.upload(client, [np.array(1)]) for client in range(3))
+    session.merge(group.finish())
     assert session.release() == [3]
 
 
@@ -115,7 +115,7 @@ def test_too_few_servers_abort(protocol):
     gone = range(protocol.servers - protocol.servers_needed + 1)
     session = start(protocol, dropout=sa.Dropout(servers=gone))
     with pytest.raises(sa.RoundAborted, match=r"servers .* Nothing was") as caught:
-        session.batch([0]).retrieve(0, TABLE, [1])
+        session.group([0]).retrieve(0, TABLE, [1])
     assert not caught.value.may_be_known
 
 

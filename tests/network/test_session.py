@@ -28,10 +28,10 @@ def start(protocol=None, clients=range(6), segments=SEGMENTS, spread=None, **opt
     )
 
 
-def upload(batch, clients):
+def upload(group, clients):
     for client in clients:
-        batch.upload(client, [np.full((2, 50), client), np.array(1)])
-    return batch.finish()
+        group.upload(client, [np.full((2, 50), client), np.array(1)])
+    return group.finish()
 
 
 def shipped(value):
@@ -48,7 +48,7 @@ def test_set_up_and_batches_can_run_elsewhere_and_twice(protocol):
     clients = range(1, 40, 2)
     session = start(protocol, clients, spread=spread, hooks=[lambda m, to: to(m)])
     for part in clients[:7], clients[7:], ():
-        session.merge(shipped(upload(shipped(session.batch(part)), part)))
+        session.merge(shipped(upload(shipped(session.group(part)), part)))
     weights, count = session.release()
     assert (weights == 400).all()
     assert count == 20
@@ -69,7 +69,7 @@ def test_batches_run_in_threads_and_hooks_one_at_a_time(protocol):
     session = start(protocol, range(8), hooks=[hook])
     parts = [range(first, 8, 4) for first in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        for partial in pool.map(upload, [session.batch(p) for p in parts], parts):
+        for partial in pool.map(upload, [session.group(p) for p in parts], parts):
             session.merge(partial)
     assert (session.release()[0] == 28).all()
     assert max(most) == 1
@@ -99,7 +99,7 @@ def test_pairwise_agrees_keys_and_unmasks_only_through_spread(monkeypatch):
     protocol = sa.Pairwise(neighbours=8, threshold=3)
     session = start(protocol, clients, spread=spread, dropout=dropout)
     assert steps[False] == set()
-    session.merge(upload(session.batch(clients), clients))
+    session.merge(upload(session.group(clients), clients))
     steps[False].clear(), steps[True].clear()
     watch(PairwiseClient, "_unmask")
     assert (session.release()[0] == sum(clients) - 21).all()
@@ -117,15 +117,15 @@ def test_wrong_shares_are_named_from_elsewhere():
         return [shipped(function(item)) for item in items]
 
     session = start(sa.Pairwise(), spread=spread, hooks=[spoil])
-    session.merge(upload(session.batch(range(6)), range(6)))
+    session.merge(upload(session.group(range(6)), range(6)))
     with pytest.raises(sa.ProtocolError, match=r"do not rebuild.*may be known"):
         session.release()
 
 
 def test_a_lost_batch_can_be_run_again_under_fresh_masks():
     session = start(transcript=True)
-    batch = session.batch(range(6))
-    lost, again = (upload(shipped(batch), range(6)) for _ in range(2))
+    group = session.group(range(6))
+    lost, again = (upload(shipped(group), range(6)) for _ in range(2))
     assert not {m.payload for m in lost.record.messages} & {
         m.payload for m in again.record.messages
     }
@@ -137,23 +137,23 @@ def test_a_lost_batch_can_be_run_again_under_fresh_masks():
 
 def test_a_client_whose_masks_are_fixed_goes_into_one_batch_only():
     session = start(sa.Pairwise())
-    session.batch([0, 1, 2])
+    session.group([0, 1, 2])
     with pytest.raises(sa.SecAggError, match="Client 2 is in a group already"):
-        session.batch([2, 3])
+        session.group([2, 3])
 
 
 def test_misuse_is_refused():
     session = start()
     with pytest.raises(sa.SecAggError, match="only invited"):
-        session.batch([6])
+        session.group([6])
     with pytest.raises(sa.SecAggError, match="no upload left"):
-        upload(session.batch([0, 1]), [0, 0])
+        upload(session.group([0, 1]), [0, 0])
     with pytest.raises(sa.SecAggError, match="another session"):
-        session.merge(upload(start().batch([0]), [0]))
-    session.merge(upload(session.batch(range(5)), range(4)))
+        session.merge(upload(start().group([0]), [0]))
+    session.merge(upload(session.group(range(5)), range(4)))
     assert session.release()[1] == 4
     with pytest.raises(sa.SecAggError, match="after the release"):
-        session.merge(upload(session.batch([5]), [5]))
+        session.merge(upload(session.group([5]), [5]))
     with pytest.raises(sa.SecAggError, match="only once"):
         session.release()
 
@@ -174,7 +174,7 @@ def test_a_wrong_shape_names_the_client_the_tensor_and_both_shapes():
     with pytest.raises(
         sa.InputError, match=r"Client 4 .*'weights'.*\(50,\).*\(2, 50\)"
     ):
-        start().batch([4]).upload(4, [np.zeros(50, int), np.array(1)])
+        start().group([4]).upload(4, [np.zeros(50, int), np.array(1)])
 
 
 def test_each_segment_costs_only_its_own_width():
@@ -186,12 +186,12 @@ def test_each_segment_costs_only_its_own_width():
 @each_protocol
 def test_a_stage_without_secure_sums_carries_only_plain_messages(protocol):
     session = start(protocol, range(4), [], dropout=sa.Dropout(clients=[3]))
-    batch, model = session.batch(range(4)), bytes(100)
+    group, model = session.group(range(4)), bytes(100)
     for client in range(4):
-        assert batch.download(client, "broadcast", model) is model
-        assert batch.send_plain(client, "plain", b"abc") == b"abc"
-        assert batch.upload(client, []) == (client != 3)
-    session.merge(batch.finish())
+        assert group.download(client, "broadcast", model) is model
+        assert group.send_plain(client, "plain", b"abc") == b"abc"
+        assert group.upload(client, []) == (client != 3)
+    session.merge(group.finish())
     assert session.release() == []
     assert session.report().traffic.by_phase == {"broadcast": 400, "plain": 12}
 
@@ -201,6 +201,6 @@ def test_hooks_can_drop_or_alter_plain_messages():
         if message.recipient != "client 0":
             forward(dataclasses.replace(message, payload=message.payload.upper()))
 
-    batch = start(hooks=[hook]).batch([0, 1])
-    assert batch.download(0, "broadcast", b"model") is None
-    assert batch.download(1, "broadcast", b"model") == b"MODEL"
+    group = start(hooks=[hook]).group([0, 1])
+    assert group.download(0, "broadcast", b"model") is None
+    assert group.download(1, "broadcast", b"model") == b"MODEL"

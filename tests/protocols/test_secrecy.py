@@ -99,10 +99,10 @@ def test_pairwise_needs_the_server_and_threshold_clients(secret):
         [Segment("x", secret.shape, 1000)],
         range(6),
     )
-    batch = session.batch(range(6))
+    group = session.group(range(6))
     for client in range(6):
-        batch.upload(client, [secret])
-    partial = batch.finish()
+        group.upload(client, [secret])
+    partial = group.finish()
     session.merge(partial)
     session.release()
     transcript = session.report().transcript

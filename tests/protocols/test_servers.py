@@ -108,10 +108,10 @@ def test_the_coordinator_itself_enforces_min_clients(protocol):
     session = Session(
         RoundSettings(protocol, min_clients=3), [Segment("x", (3,), 99)], range(4)
     )
-    batch = session.batch(range(2))
+    group = session.group(range(2))
     for client in range(2):
-        batch.upload(client, [VECTORS[client]])
-    session.merge(batch.finish())
+        group.upload(client, [VECTORS[client]])
+    session.merge(group.finish())
     with pytest.raises(sa.RoundAborted, match="Only 2 of 4 clients"):
         for phase in protocol.closing_phases:  # Past the session's own check.
             session._run_phase(phase)
@@ -123,9 +123,9 @@ def test_threshold_hides_carries_only_modulo_a_prime():
         session = Session(
             RoundSettings(protocol, min_clients=3, transcript=True), [segment], range(3)
         )
-        batch = session.batch(range(3))
-        batch.upload(0, [np.zeros(2, int)])
-        session.merge(batch.finish())
+        group = session.group(range(3))
+        group.upload(0, [np.zeros(2, int)])
+        session.merge(group.finish())
         return session.report().transcript.modulus()
 
     assert start(sa.Threshold(), 65521) == 65521

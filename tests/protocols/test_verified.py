@@ -32,16 +32,16 @@ def tensors(y=(3, 0, -4), weight=5, votes=(0, 5)):
 
 
 def run(protocol, uploads, segments=SEGMENTS, min_clients=1, **options):
-    """Each upload is (values, cheat). They go through two pickled batches."""
+    """Each upload is (values, cheat). They go through two pickled groups."""
     clients = range(len(uploads))
     settings = RoundSettings(protocol, min_clients, **options)
     session = Session(settings, segments, clients)
     for part in clients[::2], clients[1::2]:
-        batch = session.batch(part)
-        batch = batch if settings.hooks else pickle.loads(pickle.dumps(batch))
-        for client in filter(batch.present, part):
-            batch.upload(client, *uploads[client])
-        session.merge(pickle.loads(pickle.dumps(batch.finish())))
+        group = session.group(part)
+        group = group if settings.hooks else pickle.loads(pickle.dumps(group))
+        for client in filter(group.present, part):
+            group.upload(client, *uploads[client])
+        session.merge(pickle.loads(pickle.dumps(group.finish())))
     return [total.tolist() for total in session.release()], session.report()
 
 
@@ -263,20 +263,20 @@ def test_without_proofs_bad_shares_garble_the_sum_or_are_noticed(protocol):
 
 
 def test_a_client_can_retrieve_before_it_uploads():
-    batch = Session(RoundSettings(Verified(3), 1), SEGMENTS, [0]).batch([0])
-    assert batch.retrieve(0, [b"first", b"second"], [1]) == [b"second"]
-    assert batch.upload(0, tensors())
+    group = Session(RoundSettings(Verified(3), 1), SEGMENTS, [0]).group([0])
+    assert group.retrieve(0, [b"first", b"second"], [1]) == [b"second"]
+    assert group.upload(0, tensors())
 
 
 def test_servers_keep_nothing_of_an_upload(monkeypatch):
     monkeypatch.setattr(compiled, "_LONG", 2**20)  # Loading a kernel takes memory.
     values = [np.full(5000, B), np.array(1)]
     session = Session(RoundSettings(Verified(), 1), weighted_update(5000), range(9))
-    batch, held = session.batch(range(9)), []
-    batch.upload(0, values)
+    group, held = session.group(range(9)), []
+    group.upload(0, values)
     tracemalloc.start()
     for client in range(1, 5):
-        batch.upload(client, values, Cheat.PROOF if client % 2 else None)
+        group.upload(client, values, Cheat.PROOF if client % 2 else None)
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[-1] - held[0] < 5000 * 8 / 2

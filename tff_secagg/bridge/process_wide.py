@@ -226,11 +226,6 @@ def keep_freed_blocks() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_REUSED_BYTES)
 
 
-def reseed(seed: int) -> None:
-    """Seed the global generators for good. `seeded` puts them back afterwards."""
-    importlib.import_module("tf_keras").utils.set_random_seed(seed)
-
-
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators inside a block, and then put them back as they were.
@@ -252,7 +247,7 @@ def seeded(seed: int) -> Iterator[None]:
         restore.callback(np.random.set_state, np.random.get_state(legacy=False))
         for holder, name in holders:
             restore.callback(setattr, holder, name, getattr(holder, name, None))
-        reseed(seed)
+        importlib.import_module("tf_keras").utils.set_random_seed(seed)
         yield
 
 

@@ -48,7 +48,7 @@ def add_parser(subparsers: Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from tff_secagg.experiments.plots import plot_runs
+    from tff_secagg.experiments.studies.plots import plot_runs
 
     folder = Path()
     if len(args.runs) == 1 and args.runs[0].is_dir():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -19,7 +18,6 @@ from tff_secagg.processes.checks import check_model_fn
 # Each process chooses the type of its own state, weights and output.
 State = Any
 Evaluate = Callable[[State], object]
-_SEEDING = threading.RLock()  # First weights come from the global generators.
 
 
 class Process(Protocol):
@@ -63,12 +61,11 @@ def initial_state(
     process: Process, keras_model_fn: Callable[[], tf.keras.Model] | None, seed: int
 ) -> tuple[State, tf.keras.Model | None]:
     """Return the first state, and the Keras model whose weights it starts from."""
-    with _SEEDING:
-        state = process.initialize()
-        if keras_model_fn is None:
-            return state, None
-        check_model_fn("keras_model_fn", keras_model_fn)
-        process_wide.reseed(seed)
+    state = process.initialize()
+    if keras_model_fn is None:
+        return state, None
+    check_model_fn("keras_model_fn", keras_model_fn)
+    with process_wide.seeded(seed):
         model = keras_model_fn()
     refuse_keras_3(model)
     is_learning = hasattr(process, "set_model_weights")

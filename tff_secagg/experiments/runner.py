@@ -123,7 +123,7 @@ def run_experiment(
         seed: Fixes the cohorts, and the first weights given ``keras_model_fn``. It
             also varies the draws of the simulation's dropout, network and attack.
         keras_model_fn: Builds the Keras model that the process trains. It is called
-            after the global generators are seeded. Training starts from its weights,
+            with the global generators seeded. Training starts from its weights,
             and it is returned and saved with the final ones. Another kind of process
             may offer a method ``to_keras(state)`` instead.
         evaluate: Maps a learning process's model weights, or another's state, to

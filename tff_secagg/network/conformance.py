@@ -119,10 +119,10 @@ def _run(
     settings = RoundSettings(protocol, min_clients, dropout, hooks, transcript=True)
     session = Session(settings, segments, invited)
     for part in invited[::2], invited[1::2]:
-        batch = copy.deepcopy(session.batch(part))
-        for client in filter(batch.present, part):
-            batch.upload(client, inputs[client])
-        session.merge(copy.deepcopy(batch.finish()))
+        group = copy.deepcopy(session.group(part))
+        for client in filter(group.present, part):
+            group.upload(client, inputs[client])
+        session.merge(copy.deepcopy(group.finish()))
     totals, report = session.release(), session.report()
     _require(bool(hooks) or not report.rejected, "it rejected an honest client")
     for index, (segment, total) in enumerate(zip(segments, totals, strict=True)):

@@ -3,7 +3,7 @@
 A session holds all the parties of one stage, and is used in four steps:
 
 1. Building it runs the protocol's set-up phases, such as a key exchange.
-2. `Session.batch` hands out groups of clients, which upload on any thread or machine.
+2. `Session.group` hands out groups of clients, which upload on any thread or machine.
 3. `Session.merge` adds each finished group to the servers' sums.
 4. `Session.release` runs the closing phases, which unmask the totals, once.
 
@@ -22,9 +22,9 @@ from typing import cast
 
 from tff_secagg.crypto.arrays import Array
 from tff_secagg.errors import InputError, RoundAborted, SecAggError
-from tff_secagg.network.batch import Batch, Partial
 from tff_secagg.network.by_client import Ids
 from tff_secagg.network.channel import Channel, Record
+from tff_secagg.network.client_group import ClientGroup, GroupResult
 from tff_secagg.network.clock.phase import PhaseClock
 from tff_secagg.network.clock.stage import StageClock
 from tff_secagg.network.delivery import Inbox, Reading, converse, read_inboxes
@@ -134,7 +134,7 @@ class Session:
         for name in set(round.servers).difference(self._quorum):
             self._departures.remove(name, UPLOAD)
 
-    def batch(self, clients: Sequence[int]) -> Batch:
+    def group(self, clients: Sequence[int]) -> ClientGroup:
         """Hand out a group of the invited clients, to upload anywhere."""
         if not self._invited.issuperset(clients):
             raise SecAggError("A group may hold only invited clients.")
@@ -149,7 +149,7 @@ class Session:
         names = list(map(client_name, clients))
         fates, earlier = self._fates.for_group(clients), self._earlier_digests
         clock = self._clock.for_group(names) if self._clock else None
-        return Batch(
+        return ClientGroup(
             protocol=self._protocol,
             round=self._round,
             positions=clients,
@@ -167,28 +167,28 @@ class Session:
         settings = self._settings
         return Channel(settings.hooks, settings.transcript, record, clock, fates)
 
-    def merge(self, partial: Partial) -> None:
+    def merge(self, result: GroupResult) -> None:
         """Add a finished group to the servers' sums."""
-        if partial.session != self._round.context("batch"):
+        if result.session != self._round.context("group"):
             raise SecAggError("This group belongs to another session.")
         if self._released:
             raise SecAggError("No upload can be added after the release.")
-        if twice := self._fates.counted_in_both(partial.fates):
+        if twice := self._fates.counted_in_both(result.fates):
             raise SecAggError(f"Client {min(twice)} would be counted twice.")
         started = time.perf_counter()
         self._merged = True
-        self._fates.merge(partial.fates)
-        self._attackers.update(partial.attackers)
-        self._clients.update(partial.clients)
-        self._digests.update(partial.digests)
-        for name, fork in partial.servers.items():
+        self._fates.merge(result.fates)
+        self._attackers.update(result.attackers)
+        self._clients.update(result.clients)
+        self._digests.update(result.digests)
+        for name, fork in result.servers.items():
             self._servers[name].merge(fork)
-        self._record.merge(partial.record)
-        if self._clock and partial.clock:
-            self._clock.merge(partial.clock)
-            for name in partial.clock.late:
+        self._record.merge(result.record)
+        if self._clock and result.clock:
+            self._clock.merge(result.clock)
+            for name in result.clock.late:
                 self._departures.remove(name, UPLOAD)
-        self._timings["upload"] += partial.seconds + time.perf_counter() - started
+        self._timings["upload"] += result.seconds + time.perf_counter() - started
 
     def release(self) -> list[Array]:
         """Return each segment's exact total, or raise RoundAborted."""

@@ -75,16 +75,16 @@ def secure_sum(
     )
     settings = RoundSettings(protocol, min_clients, dropout, hooks, transcript, network)
     session = Session(settings, [segment], clients)
-    batch = session.batch(clients)
-    for client in filter(batch.present, clients):
+    group = session.group(clients)
+    for client in filter(group.present, clients):
         vector = _read(vectors, client) if client else first  # Each is read once.
         if vector.shape != first.shape:
             raise InputError(
                 f"Client {client} has a vector of shape {vector.shape}, but client 0 "
                 f"has shape {first.shape}."
             )
-        batch.upload(client, [vector])
-    session.merge(batch.finish())
+        group.upload(client, [vector])
+    session.merge(group.finish())
     (total,) = session.release()
     if int(total.max(initial=0)) < 2**63:
         total = total.astype(np.int64)

@@ -14,11 +14,12 @@ This is the route of one client's upload, from `simulate` to the released sum:
    `Session` of `network/`, which is one run of the protocol. `secure_terms.py` tells
    the session what will be summed, and in what range.
 4. `workers.py`: the cohort is split into groups, one for each thread (`threads.py`), or
-   over a cluster (`dask/`). The session gives each group a `Batch` to upload into.
+   over a cluster (`dask/`). The session gives each group a `ClientGroup` to upload
+   into.
 5. `clients.py`: a thread takes the clients of its group one after another.
 6. `turn.py`: the client receives the broadcast, and runs its graphs in `executor/`. The
    last of those are the aggregator's, which encode its update as integers.
-   `Turn.upload` hands the integers to the `Batch`.
+   `Turn.upload` hands the integers to the `ClientGroup`.
 7. `network/` and `protocols/`: the client's party masks or shares the integers, and the
    messages are delivered. Each server adds what it gets to the group's partial sum. The
    client is then forgotten.

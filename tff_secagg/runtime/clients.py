@@ -1,9 +1,10 @@
 """Runs clients through a stage: each takes its turn, and is forgotten.
 
 Keeping every client's update until the end would make memory grow with the cohort. So
-the clients are streamed. Each thread has a group of them, and the network's `Batch` for
-that group, which adds each secure upload to partial sums as it arrives. All that
-remains of a client afterwards is what a later stage or the result needs.
+the clients are streamed. Each thread has a group of them, and the network's
+`ClientGroup` for that group, which adds each secure upload to partial sums as it
+arrives. All that remains of a client afterwards is what a later stage or the result
+needs.
 
 Secure sums are of integers, so their order does not matter. Aggregations in the clear
 may depend on it, and must take clients in the cohort's order, as TFF's do. A thread
@@ -30,7 +31,7 @@ from tff_secagg.executor.program import Program
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tuned.fused_encoding import with_fused_encoding
 from tff_secagg.executor.tuned.stacked import NotStackable, StackedGraphs
-from tff_secagg.network import Batch, Partial, Report
+from tff_secagg.network import ClientGroup, GroupResult, Report
 from tff_secagg.plan.nodes import Call
 from tff_secagg.plan.stages import Stage
 from tff_secagg.runtime import plain, vectorised_clients
@@ -62,7 +63,7 @@ class Outcome:
     """
 
     plain: list[plain.State]
-    partials: list[Partial] = field(default_factory=list)
+    partials: list[GroupResult] = field(default_factory=list)
     plain_sizes: list[tuple[int, int]] = field(default_factory=list)
     nested_reports: list[Report] = field(default_factory=list)
 
@@ -122,7 +123,7 @@ class ClientStage:
         self,
         inputs: StageInputs,
         clients: Sequence[int],
-        groups: Sequence[Batch],
+        groups: Sequence[ClientGroup],
         restored: Kept,
     ) -> tuple[Outcome, Kept]:
         """Give each client its turn, with a thread for each group.
@@ -191,7 +192,7 @@ class _Run:
             self._stopped = True
             self._progress.notify_all()
 
-    def work(self, thread: int, group: Batch) -> None:
+    def work(self, thread: int, group: ClientGroup) -> None:
         """Run the clients that `deal` gave to one thread."""
         indices = range(thread, len(self._clients), self._threads)
         try:
@@ -205,7 +206,7 @@ class _Run:
             raise
 
     def _many_at_once(
-        self, graphs: StackedGraphs, indices: range, group: Batch
+        self, graphs: StackedGraphs, indices: range, group: ClientGroup
     ) -> None:
         size = vectorised_clients.group_size(graphs)
         for start in range(0, len(indices), size):
@@ -216,7 +217,7 @@ class _Run:
             if not vectorised_clients.take_turns(graphs, self.stage_data, stack, group):
                 self._one_by_one(some, group)
 
-    def _one_by_one(self, indices: range, group: Batch) -> None:
+    def _one_by_one(self, indices: range, group: ClientGroup) -> None:
         for index in indices:
             if self._stopped:
                 return
@@ -224,7 +225,7 @@ class _Run:
             if self._stage.plain:
                 self._fold_in_order(index, upload)
 
-    def _take_turn(self, client: int, group: Batch) -> _PlainUpload | None:
+    def _take_turn(self, client: int, group: ClientGroup) -> _PlainUpload | None:
         """Return what the client sent in the clear, or None if it does not count."""
         if not group.present(client):
             return None

@@ -25,7 +25,7 @@ from tff_secagg.executor.program import Program, Values
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tensors import Array
 from tff_secagg.frontend.arguments import ClientValues
-from tff_secagg.network import Batch, Report
+from tff_secagg.network import ClientGroup, Report
 from tff_secagg.network.attack import Attack
 from tff_secagg.plan.nodes import Slot
 from tff_secagg.plan.operations import Slices
@@ -109,11 +109,11 @@ class SharedStageData:
 
 @dataclass(kw_only=True)
 class Turn(Runner):
-    """A client in a stage. Without a ``batch`` it is a dry run, and sends nothing."""
+    """A client in a stage. Without a ``group`` it is a dry run, and sends nothing."""
 
     client: int
     stage_data: SharedStageData
-    batch: Batch | None
+    group: ClientGroup | None
     values: Values = field(default_factory=dict)
 
     @classmethod
@@ -121,7 +121,7 @@ class Turn(Runner):
         cls,
         stage_data: SharedStageData,
         client: int,
-        batch: Batch | None,
+        group: ClientGroup | None,
         restored: Sequence[tf.Tensor],
     ) -> Turn:
         """Start with the server's values and those kept from the stage before."""
@@ -133,7 +133,7 @@ class Turn(Runner):
             stage=inputs.stage,
             draw_key=inputs.draw_keys[client],
             stage_data=stage_data,
-            batch=batch,
+            group=group,
             values={**inputs.server, **kept},
         )
 
@@ -141,8 +141,8 @@ class Turn(Runner):
         """Receive the broadcast, as the hooks leave it."""
         stage_data, slots = self.stage_data, self.stage_data.stage.broadcast
         values = stage_data.broadcast
-        if self.batch is not None and slots:
-            arrived = self.batch.broadcast(self.client, stage_data.encoded)
+        if self.group is not None and slots:
+            arrived = self.group.broadcast(self.client, stage_data.encoded)
             if arrived is not stage_data.encoded.payload:
                 values = self._decoded(BROADCAST, arrived, slots)
         self.values.update(zip((slot.id for slot in slots), values, strict=True))
@@ -152,7 +152,7 @@ class Turn(Runner):
 
     def upload(self) -> list[tf.Tensor] | None:
         """Return what arrived in the clear, or None if the client does not count."""
-        assert self.batch is not None
+        assert self.group is not None
         stage, inputs = self.stage_data.stage, self.stage_data.inputs
         slots = [slot for _, slot in stage.sent_plain]
         plain = self._carry("plain", self.read(slots), slots, up=True)
@@ -162,7 +162,7 @@ class Turn(Runner):
         cheat = None
         if inputs.attack is not None and self.client in inputs.attackers:
             summed, cheat = self._attacked(inputs.attack, summed), inputs.attack._cheat
-        if not self.batch.upload(self.client, summed, cheat):
+        if not self.group.upload(self.client, summed, cheat):
             return None
         return plain
 
@@ -206,9 +206,9 @@ class Turn(Runner):
 
         table, wanted = server.table(max_key), keys.numpy().tolist()
         slices.check_keys(self, wanted, max_key)
-        if self.batch is None:
+        if self.group is None:
             entries = [table[key] for key in wanted]
-        elif (got := self.batch.retrieve(self.client, table, wanted)) is None:
+        elif (got := self.group.retrieve(self.client, table, wanted)) is None:
             raise Vanished
         else:
             entries = got
@@ -227,10 +227,10 @@ class Turn(Runner):
         up: bool = False,
     ) -> list[tf.Tensor]:
         """Send values to or from the server in the clear, and return what arrives."""
-        if self.batch is None or not slots:
+        if self.group is None or not slots:
             return values
         payload = tensors.encode(values)
-        deliver = self.batch.send_plain if up else self.batch.download
+        deliver = self.group.send_plain if up else self.group.download
         arrived = deliver(self.client, phase, payload)
         if arrived is payload:  # No hook changed it, so there is no need to decode.
             return values

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tff_secagg.executor.tensors import Array, as_array, as_tensor
 from tff_secagg.executor.tuned.stacked import StackedGraphs
-from tff_secagg.network import Batch
+from tff_secagg.network import ClientGroup
 from tff_secagg.plan.operations import ClientArgument
 from tff_secagg.runtime.turn import SharedStageData
 
@@ -32,7 +32,7 @@ def take_turns(
     graphs: StackedGraphs,
     stage_data: SharedStageData,
     clients: Sequence[int],
-    batch: Batch,
+    group: ClientGroup,
 ) -> bool:
     """Run a group of clients.
 
@@ -41,7 +41,7 @@ def take_turns(
         turns one by one, so that the error names one.
     """
     stage, inputs = stage_data.stage, stage_data.inputs
-    present = [client for client in clients if batch.present(client)]
+    present = [client for client in clients if group.present(client)]
     if not present:
         return True
     shared = [inputs.server[slot.id] for slot in graphs.shared]
@@ -51,8 +51,8 @@ def take_turns(
     except tf.errors.OpError:
         return False
     if stage.broadcast:
-        batch.broadcast_many(present, stage_data.encoded)
-    batch.upload_many(present, [as_array(stack) for stack in stacks])
+        group.broadcast_many(present, stage_data.encoded)
+    group.upload_many(present, [as_array(stack) for stack in stacks])
     return True
 
 

@@ -68,6 +68,6 @@ class LocalWorkers:
         clients: Sequence[int],
     ) -> list[Outcome]:
         threads = thread_count(self._settings, stage.stage, inputs, clients)
-        groups = [session.batch(part) for part in deal(clients, threads)]
+        groups = [session.group(part) for part in deal(clients, threads)]
         outcome, self.kept = stage.run(inputs, clients, groups, self.kept)
         return [outcome]

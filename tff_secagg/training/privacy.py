@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from typing import TypedDict
 
 import tensorflow_federated as tff
 
@@ -16,6 +17,10 @@ from tff_secagg.training.job import Job
 from tff_secagg.training.options.option import required
 from tff_secagg.training.options.table import Options
 from tff_secagg.training.options.values import Norm
+
+
+class _Bits(TypedDict, total=False):
+    bits: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +68,7 @@ def private_mean(job: Job, population: int) -> PrivateMean:
     count_noise = max(cohort / 20, 2 * multiplier)
     clip = required(norm_setting(options.clip, count_noise))
     zero = norm_setting(options.zero, count_noise)
-    bits = {}  # Each mean has a default of its own.
+    bits: _Bits = {}  # Each mean has a default of its own.
     if options.bits:
         bits["bits"] = options.bits
     stddev = Budget.of(multiplier, expected, clip, zero).value_multiplier / expected

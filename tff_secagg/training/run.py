@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import tff_secagg as sa
+from tff_secagg.bridge import process_wide
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.training import examples, simulation
@@ -82,7 +83,10 @@ def _set_up(job: Job) -> Setup:
         return vertical.set_up(job)
     from tff_secagg.training import horizontal
 
-    return horizontal.set_up(job)
+    # A user's file may build a model as it is imported, and Keras's random layers draw
+    # their seeds as they are traced.
+    with process_wide.seeded(job.options.seed):
+        return horizontal.set_up(job)
 
 
 def _new_folder() -> Path:

@@ -105,8 +105,8 @@ class _Epochs:
         return stream
 
     def initialize(self) -> State:
-        process_wide.reseed(self._streams.seed)
-        return self._process.initialize()
+        with process_wide.seeded(self._streams.seed):
+            return self._process.initialize()
 
     def next(self, state: State, batches: _Epoch) -> tuple[State, object]:
         losses, zeroed = [], 0

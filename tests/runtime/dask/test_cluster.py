@@ -204,14 +204,20 @@ def test_an_answer_may_take_longer_to_arrive_than_a_poll(client, monkeypatch):
     assert len(cluster.result(future, worker)) == 30_000_000
 
 
+def wait_until(happened, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not happened():
+        assert time.monotonic() < deadline, f"It did not happen in {seconds} seconds."
+        time.sleep(0.01)
+
+
 def test_a_worker_that_returns_at_its_address_does_not_repeat_work(tmp_path):
     runs, retired = tmp_path / "runs", tmp_path / "retired"
 
     def work():
         with runs.open("a") as log:
             log.write("x")
-        while not retired.exists():
-            time.sleep(0.01)
+        wait_until(retired.exists)
 
     async def replace(old):
         await old.close_gracefully()
@@ -223,8 +229,7 @@ def test_a_worker_that_returns_at_its_address_does_not_repeat_work(tmp_path):
     ):
         cluster, old = Cluster(client), threads.workers[0]
         future = cluster.submit_once(old.address, work)
-        while not runs.exists():
-            time.sleep(0.01)
+        wait_until(runs.exists)
         old.executors.pop("default").shutdown(wait=False)  # Closing would wait for it.
         new = threads.sync(replace, old)
         retired.touch()
@@ -262,8 +267,7 @@ def pause(client, number):
     """Pauses a worker as a lack of memory would, and returns what resumes it."""
     worker, scheduler = client.cluster.workers[number], client.cluster.scheduler
     worker.loop.add_callback(setattr, worker, "status", Status.paused)
-    while scheduler.workers[worker.address].status != Status.paused:
-        time.sleep(0.01)
+    wait_until(lambda: scheduler.workers[worker.address].status == Status.paused)
     return lambda: worker.loop.add_callback(setattr, worker, "status", Status.running)
 
 

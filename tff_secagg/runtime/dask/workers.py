@@ -31,7 +31,7 @@ import distributed
 import numpy as np
 
 from tff_secagg.errors import ExecutionError, RoundAborted
-from tff_secagg.network import Batch, Session
+from tff_secagg.network import ClientGroup, Session
 from tff_secagg.plan.stages import Stage
 from tff_secagg.runtime.clients import ClientStage, Kept, Outcome, deal
 from tff_secagg.runtime.compiled import Compiled
@@ -153,7 +153,7 @@ class DaskWorkers:
         try:
             threads = self._cluster.wait_for(assigned.worker)
             parts = deal(assigned.clients, 1 if self._settings.in_order else threads)
-            groups = [session.batch(part) for part in parts]
+            groups = [session.group(part) for part in parts]
             both = self._submit(_run, inputs, assigned, (assigned.clients, groups))
             answer, kept = (
                 self._cluster.submit(assigned.worker, operator.getitem, both, at)
@@ -269,7 +269,7 @@ def _run(
 ) -> tuple[bytes, bytes]:
     """Return what goes back to the server, and what stays for the next stage."""
     inputs, work = cast(tuple[StageInputs, object], shipping.unpack(packed))
-    clients, groups = cast(tuple[Sequence[int], list[Batch]], work)
+    clients, groups = cast(tuple[Sequence[int], list[ClientGroup]], work)
     stage, is_last = _compile(key, inputs.stage, plan)
     outcome, kept = stage.run(inputs, clients, groups, _unpack_kept(restored))
     if is_last:  # What the clients keep is then their part of the result.

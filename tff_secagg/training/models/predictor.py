@@ -19,7 +19,6 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_secagg.bridge import process_wide
 from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.data import Examples
 from tff_secagg.data.checks import Array
@@ -46,8 +45,6 @@ class Predictor:
         self._name = f"--model {source}"
         self.input_shape = train.x.shape[1:]
         self.takes_bytes = False
-        # The user's file may build a model as it is imported.
-        process_wide.reseed(seed)
         if source is None:
             self._build = _built_in(train)
         else:

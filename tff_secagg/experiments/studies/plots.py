@@ -16,10 +16,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.curves import ACCUMULATED, Groups, curve_of, groups_of
+from tff_secagg.experiments.studies.curves import (
+    ACCUMULATED,
+    Groups,
+    curve_of,
+    groups_of,
+)
 
 if TYPE_CHECKING:
-    from tff_secagg.experiments.curves import Runs
+    from tff_secagg.experiments.studies.curves import Runs
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 # Each panel's title, and the columns that it shows, with their labels.

@@ -18,12 +18,12 @@ import pandas as pd
 
 from tff_secagg.aggregators.compose.calls import comparable
 from tff_secagg.errors import ExecutionError, InputError
-from tff_secagg.experiments.fingerprints import fingerprint
 from tff_secagg.experiments.histories import load_history, stacked
 from tff_secagg.experiments.progress import progress_bar
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.manifest import describe
 from tff_secagg.experiments.store.sweeps import Label, SweptRun, Value, write_sweep
+from tff_secagg.experiments.studies.fingerprints import fingerprint
 from tff_secagg.support.checks import whole_number
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Grid: TypeAlias = Mapping[str, Iterable[object]]
 
 _MOST_RUNS = 100_000
-# A run seeds the global generators, so two in one process would disturb each other.
+# A run's function may seed the global generators, so two at once would disturb each other.
 _ONE_AT_A_TIME = threading.RLock()
 
 

@@ -4,15 +4,16 @@ A cohort may be too large for one thread or one machine, so the session splits i
 groups. Each group gets its clients, and a *fork* of every server: a copy with an empty
 sum. It can be pickled and run anywhere. Its clients download, retrieve and upload one
 after another, and each upload is added to the forks' sums and then forgotten, so memory
-does not grow with the cohort. `Batch.finish` returns what the session merges back.
+does not grow with the cohort. `ClientGroup.finish` returns what the session merges
+back.
 
 An upload takes three steps. The client's shares are delivered to the servers, which
 hold them as pending. What happened to the shares is recorded in the table of `fates`.
 Then every server commits its share if the client counts, and discards it otherwise.
 
 For many clients with short vectors, making a Python object for every message would take
-longer than the cryptography. `Batch.upload_many` then sends the same bytes as the rows
-of a matrix (see `protocols.bulk`), past the same meter, clock and table of fates.
+longer than the cryptography. `ClientGroup.upload_many` then sends the same bytes as the
+rows of a matrix (see `protocols.bulk`), past the same meter, clock and table of fates.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ from tff_secagg.protocols.wire import BROADCAST, RETRIEVE, UPLOAD, client_name
 
 
 @dataclasses.dataclass
-class Partial:
+class GroupResult:
     """What a finished group hands back to its session.
 
     Attributes:
@@ -90,8 +91,8 @@ class _PlainRecipient:
         return []
 
 
-class Batch:
-    """A group of clients, and an empty sum on each server. `Session.batch` makes one.
+class ClientGroup:
+    """A group of clients, and an empty sum on each server. `Session.group` makes one.
 
     Args:
         protocol: The protocol that runs.
@@ -427,11 +428,11 @@ class Batch:
                 self._servers[server]._commit_many(counted, total, digest)
         return counted
 
-    def finish(self) -> Partial:
+    def finish(self) -> GroupResult:
         """End the group's uploads, and return what ``Session.merge`` takes."""
         self._to_upload.clear()
-        return Partial(
-            session=self._round.context("batch"),
+        return GroupResult(
+            session=self._round.context("group"),
             fates=self._fates,
             clients=self._clients,
             servers=self._servers,
