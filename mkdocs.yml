@@ -54,14 +54,19 @@ nav:
       - Attacks: attacks.md
       - Privacy: privacy.md
       - Processes: processes.md
+      - Stock algorithms: stock-algorithms.md
       - Vertical learning: vertical.md
       - Share files: share-files.md
       - Scale-out: scale-out.md
       - Performance: performance.md
   - Reference:
       - Promises and limits: api.md
+      - Glossary: glossary.md
+      - reference/setup.md
+      - reference/flags.md
       - reference/simulation.md
       - reference/protocols.md
+      - reference/network.md
       - reference/aggregators.md
       - reference/privacy.md
       - reference/processes.md
@@ -69,6 +74,7 @@ nav:
       - reference/run-folders.md
       - reference/data.md
       - reference/share-files.md
+      - reference/scale-out.md
       - reference/errors.md
   - Architecture:
       - Overview: architecture.md
