@@ -6,6 +6,8 @@ import inspect
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = [
     "tff_secagg",
     *(f"tff_secagg.{p}" for p in ("data", "protocols", "sharefiles")),

@@ -10,6 +10,8 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).resolve().parent.parent / "notebooks"
 LOCAL_PATH = re.compile(r"(?<![\w<])/[\w.-]+/[\w.-]+|[A-Z]:\\|site-packages")
 LARGEST_FILE = 300_000

@@ -43,7 +43,10 @@ def constant_estimate(value):
     )
 
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 
 
 @pytest.mark.parametrize("weighted", [True, False])

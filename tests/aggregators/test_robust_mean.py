@@ -9,6 +9,8 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 F = np.float32
 BFLOAT16 = tf.bfloat16.as_numpy_dtype
 PLAIN = {"zero": None, "clip": None}

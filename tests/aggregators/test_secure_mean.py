@@ -9,6 +9,8 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 F = np.float32
 VECTOR = tff.TensorType(F, [4])
 SCALES = [1e-9, 1e-4, 1, 1e4, 1e9]

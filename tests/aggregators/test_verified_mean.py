@@ -11,6 +11,8 @@ import tff_secagg as sa
 from tff_secagg.network import ClientGroup
 from tff_secagg.protocols.parties import Cheat
 
+pytestmark = pytest.mark.slow
+
 VALUE = tff.to_type([(np.float32, [40]), (np.float32, [3, 20])])
 CLIENTS, CLIP, MAX_WEIGHT = 8, 2.0, 10
 FLAT = np.random.default_rng(0).normal(size=(CLIENTS, 100)).astype(np.float32)

@@ -13,6 +13,8 @@ import tensorflow_privacy
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import tensorflow as tf, tensorflow_federated as tff, tff_secagg as sa, tf_keras
 from tensorflow.keras import layers

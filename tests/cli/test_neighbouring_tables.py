@@ -21,6 +21,8 @@ import tff_secagg as sa
 from tff_secagg.cli import main
 from tff_secagg.data.client_data import Partition
 
+pytestmark = pytest.mark.slow
+
 NOISED_COLUMNS = ["test_accuracy", "test_loss", "clipping_norm", "noise_stddev"]
 VICTIM = 20  # Protected under each declaration below, before and after its change.
 

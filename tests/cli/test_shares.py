@@ -8,6 +8,8 @@ import safetensors.numpy
 
 from tff_secagg import cli
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_TENSORFLOW = (
     "import sys; sys.modules['tensorflow'] = None\n"
     "from tff_secagg.cli import main; sys.exit(main())"

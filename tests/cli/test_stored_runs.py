@@ -20,6 +20,8 @@ from tff_secagg.accounting import toeplitz
 from tff_secagg.cli import main
 from tff_secagg.experiments import cohorts as sampler
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parent / "fixtures"
 # Rounds 3 to 5, as the first release draws them.
 FIRST_COHORTS = [[0, 2, 4, 5], [0, 1, 3, 7], [2, 4, 6, 7]]

@@ -15,6 +15,8 @@ from distributed import LocalCluster
 import tff_secagg as sa
 from tff_secagg.cli import main
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parent / "fixtures"
 TABLE = str(FIXTURES / "sites.csv")
 COMMAND = [sys.executable, "-m", "tff_secagg", "train"]

@@ -7,6 +7,8 @@ import pytest
 import tff_secagg as sa
 from tff_secagg.cli import main
 
+pytestmark = pytest.mark.slow
+
 TABLE = Path(__file__).parent / "fixtures" / "sites.csv"
 
 

@@ -6,6 +6,8 @@ import pytest
 import tff_secagg as sa
 from tff_secagg.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):

@@ -14,6 +14,8 @@ from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.processes.local import ModelWeights
 from tff_secagg.training.models.predictor import Predictor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import tensorflow as tf
 import tff_secagg as sa
 from tff_secagg import cli, data
 
+pytestmark = pytest.mark.slow
+
 EPOCHS = 15
 
 

@@ -13,6 +13,8 @@ from tff_secagg.crypto.prg import Prg
 from tff_secagg.network import RoundSettings, Session
 from tff_secagg.protocols import Segment, layout
 
+pytestmark = pytest.mark.slow
+
 EDGES = [0, 1, 2**32 - 1, 2**32, 2**63 - 1, 2**63, field.MODULUS - 1]
 
 
@@ -130,11 +132,11 @@ def test_a_range_checked_on_the_way_sends_nothing(agree, protocol, at, bad, dtyp
     def refused():
         settings = RoundSettings(protocol, 1, transcript=True)
         session = Session(settings, [Segment("x", (8201,), 2**31)], range(9))
-        batch, values = session.batch([4]), np.zeros(8201, dtype)
+        group, values = session.group([4]), np.zeros(8201, dtype)
         values[at] = bad
         with pytest.raises(sa.InputError, match="Client 4 sent 'x' with a value out"):
-            batch.upload(4, [values])
-        return batch.finish().record.messages
+            group.upload(4, [values])
+        return group.finish().record.messages
 
     assert agree(refused) == []
 

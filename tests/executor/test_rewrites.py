@@ -10,7 +10,10 @@ from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.tuned.eligibility import obstacle
 from tff_secagg.runtime.compiled import compiled
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 federated, local = tff.federated_computation, tff.tensorflow.computation
 Dataset = tf.data.Dataset
 NUMBERS, VECTOR = tff.SequenceType(np.int32), tff.TensorType(np.int32, [3])

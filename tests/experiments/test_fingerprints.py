@@ -16,6 +16,8 @@ import tensorflow_federated as tff
 import tff_secagg as sa
 from tff_secagg.experiments.studies.fingerprints import fingerprint
 
+pytestmark = pytest.mark.slow
+
 
 class Schedule:
     def __init__(self, rate):

@@ -14,6 +14,8 @@ import tensorflow as tf
 import tff_secagg as sa
 from tff_secagg.cli import main
 
+pytestmark = pytest.mark.slow
+
 TABLE = Path(__file__).parent.parent / "cli" / "fixtures" / "sites.csv"
 FIXTURES = Path(__file__).parent / "fixtures"
 COUNTING = types.SimpleNamespace(initialize=int, next=lambda n, _: (n + 1, {"n": n}))

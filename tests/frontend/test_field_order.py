@@ -17,7 +17,10 @@ import tensorflow_federated as tff
 import tff_secagg as sa
 from tff_secagg.bridge import field_order
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 federated, local = tff.federated_computation, tff.tensorflow.computation
 Point = collections.namedtuple("Point", ["y", "x"])
 Spot = attrs.make_class("Spot", ["y", "x"])

@@ -8,6 +8,8 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(1)
 READINGS = [RANDOM.normal(20, 8, size) for size in (1, 0, 700, 35, 5000)]
 POOLED = np.concatenate(READINGS)

@@ -7,6 +7,8 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 sgd = tff.learning.optimizers.build_sgdm
 SPEC = OrderedDict(x=tf.TensorSpec([None, 2]), y=tf.TensorSpec([None, 1]))
 RANDOM = np.random.default_rng(0)

@@ -8,6 +8,8 @@ import tensorflow_federated as tff
 import tff_secagg as sa
 from tff_secagg.cli import main
 
+pytestmark = pytest.mark.slow
+
 keras, layers = tf.keras, tf.keras.layers
 sgd = tff.learning.optimizers.build_sgdm
 X = np.float32([[1, 0], [0, 1], [1, 1], [2, 1]])

@@ -8,6 +8,8 @@ import tensorflow_federated as tff
 import tff_secagg as sa
 from tff_secagg.processes.local import LocalModel
 
+pytestmark = pytest.mark.slow
+
 layers, models = tf.keras.layers, tff.learning.models
 X = np.random.default_rng(0).normal(2, 1, (12, 2)).astype(np.float32)
 Y = X @ np.float32([[1], [-2]])

@@ -7,6 +7,8 @@ import pytest
 
 from tests.programs import comparison, numeric, stock, strategies
 
+pytestmark = pytest.mark.slow
+
 COUNT, NUMERIC_COUNT = 100, 20
 
 

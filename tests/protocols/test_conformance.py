@@ -6,6 +6,8 @@ import pytest
 import tff_secagg as sa
 from tff_secagg.protocols import Client, Protocol, Server, Verified
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "protocol",
@@ -100,3 +102,50 @@ class FixedMaskServer(Server):
 def test_the_suite_catches_faulty_protocols(protocol, complaint):
     with pytest.raises(AssertionError, match=complaint):
         sa.check_protocol(protocol)
+
+
+def test_secrecy_is_not_passed_where_uploads_cannot_be_read_again():
+    class Greeter(sa.protocols.Client):
+        def receive(self, message):
+            return [self.message(message.sender, message.phase)]
+
+        def upload(self, vector):
+            return [self.message("server 0", "upload", vector)]
+
+    class Registry(sa.protocols.Server):
+        known = frozenset()
+
+        def begin(self, phase):
+            return [self.message(f"client {c}", phase) for c in self.round.clients]
+
+        def receive(self, message):
+            self.known |= {message.sender}
+            return []
+
+        def read_upload(self, message):
+            if message.sender not in self.known:
+                raise ValueError("it has not registered")
+            return super().read_upload(message)
+
+    class InTheClear(sa.protocols.Protocol):
+        setup_phases = ("hello",)
+
+        def client(self, round, name):
+            return Greeter(round, name)
+
+        def server(self, round, name):
+            return Registry(round, name)
+
+    with pytest.raises(sa.UnsupportedError, match="secret=False"):
+        sa.check_protocol(InTheClear())
+    with pytest.raises(sa.InputError, match="must be an object"):
+        sa.check_protocol(InTheClear)
+
+    class Forgetful(InTheClear):
+        servers, setup_phases = 2, ()
+
+        def server(self, round, name):
+            return sa.protocols.Server(round, name)
+
+    with pytest.raises(sa.RoundAborted, match="sent nothing to server 1"):
+        sa.secure_sum([[1]] * 3, max_input=1, protocol=Forgetful())

@@ -11,7 +11,10 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 federated, local = tff.federated_computation, tff.tensorflow.computation
 PROGRAMS = {}
 Point = collections.namedtuple("Point", ["y", "x"])

@@ -7,7 +7,10 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 federated, local = tff.federated_computation, tff.tensorflow.computation
 PROTOCOLS = [sa.Plaintext(), sa.Additive(3), sa.Threshold(), sa.Pairwise()]
 TABLE = tff.TensorType(np.int32, [None])

@@ -10,7 +10,10 @@ import tensorflow_federated as tff
 import tff_secagg as sa
 from tests.programs.catalogue import CATALOGUE, client_data, model, two_rounds
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 aggregators, algorithms = tff.aggregators, tff.learning.algorithms
 sgd = tff.learning.optimizers.build_sgdm
 

@@ -15,6 +15,8 @@ import tff_secagg as sa
 from tff_secagg.runtime import vectorised_clients
 from tff_secagg.runtime.compiled import compiled
 
+pytestmark = pytest.mark.slow
+
 federated, local = tff.federated_computation, tff.tensorflow.computation
 CLIENTS = 70
 

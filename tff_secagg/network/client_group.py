@@ -151,9 +151,8 @@ class ClientGroup:
         self, sender: str, recipient: str, phase: str, payload: bytes
     ) -> bytes | None:
         channel = self._channel
-        if (
-            not channel.is_watched
-        ):  # Nothing can change the bytes, or wants to see them.
+        if not channel.is_watched:
+            # Nothing can change the bytes, or wants to see them.
             if channel.carry_unwatched(sender, recipient, phase, len(payload)):
                 return payload
             return None
@@ -268,8 +267,8 @@ class ClientGroup:
             vector = layout.encode_unchecked(client, values)
             self._attackers.append(client)
         elif present and self._bulk:
-            # Such a protocol's client keeps no state, and computes all before it sends.
-            # So a value out of range may safely come to light only then.
+            # If a protocol has a bulk path, its client keeps no state, and computes all
+            # its shares before it sends any. So the range check can wait until then.
             vector = layout.encode_lazily(client, values)
         else:
             vector = layout.encode(client, values)
@@ -316,10 +315,18 @@ class ClientGroup:
         if False in accepted.values():
             return Event.UPLOAD_INVALID if checks_uploads else Event.UPLOAD_INCOMPLETE
         if not all_arrived:
+            self._note_missing_shares(client, shares)
             return Event.UPLOAD_INCOMPLETE
         if checks_uploads:
             return self._check(client)
         return Event.UPLOAD_ACCEPTED
+
+    def _note_missing_shares(self, client: int, shares: Sequence[Message]) -> None:
+        """Say so if a client that uploaded left a server out, as a faulty one may."""
+        missing = self._servers.keys() - {share.recipient for share in shares}
+        if shares and missing and self._fates.of(client) is Fate.WAITING:
+            problem = f"it sent nothing to {min(missing)}; every server needs a message"
+            self._channel.refuse(ProtocolError(client_name(client), UPLOAD, problem))
 
     def _shares(
         self, client: int, vector: Vector, cheat: Cheat | None
@@ -346,9 +353,8 @@ class ClientGroup:
             return Event.UPLOAD_INVALID
         if all(verdicts):
             return Event.UPLOAD_ACCEPTED
-        return (
-            Event.UPLOAD_INCOMPLETE
-        )  # A lost message left a server without a verdict.
+        # A lost message left a server without a verdict.
+        return Event.UPLOAD_INCOMPLETE
 
     def upload_many(
         self, clients: Sequence[int], values: Sequence[Array]

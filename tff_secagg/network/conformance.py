@@ -61,11 +61,14 @@ def check_protocol(
     Raises:
         AssertionError: At the first failure.
         InputError: An argument is out of range.
+        UnsupportedError: ``secret`` cannot be checked, since a server reads uploads
+            with state from a set-up phase.
 
     Example:
         >>> import tff_secagg as sa
         >>> sa.check_protocol(sa.Plaintext(), secret=False)
     """
+    RoundSettings(protocol, 0)  # Refuses what is no protocol, such as its class.
     clients = whole_number("clients", clients, 2, limits.CLIENTS // 2)
     checks = [_sums, _client_dropouts, _server_dropouts, _too_few_clients, _damage]
     if flag("secret", secret):
@@ -228,7 +231,10 @@ def _secrecy(protocol: Protocol, clients: int) -> None:
         assert report.transcript is not None
         modulus = report.transcript.modulus()
         for server in map(server_name, range(protocol.servers)):
-            for vector in report.transcript.vectors(server).values():
+            vectors = report.transcript.vectors(server)
+            unread = set(report.contributors).difference(vectors)
+            _require(not unread, f"{server} could not read some uploads again")
+            for vector in vectors.values():
                 values = tuple(vector.tolist())
                 _require(values not in seen, f"{server} saw the same vector twice")
                 seen.add(values)

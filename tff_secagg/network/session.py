@@ -281,7 +281,7 @@ class Session:
         except RoundAborted as error:
             report = self.report()
             error.report, error.may_be_known = report, self.may_be_known()
-            text = f"{error} {self._what_is_known()}"
+            text = f"{str(error).removesuffix('.')}. {self._what_is_known()}"
             if rejected := report.rejected:
                 text += f" The servers rejected {len(rejected)} of the uploads."
             if late := report.late:

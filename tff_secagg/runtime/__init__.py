@@ -20,13 +20,15 @@ This is the route of one client's upload, from `simulate` to the released sum:
 6. `turn.py`: the client receives the broadcast, and runs its graphs in `executor/`. The
    last of those are the aggregator's, which encode its update as integers.
    `Turn.upload` hands the integers to the `ClientGroup`.
-7. `network/` and `protocols/`: the client's party masks or shares the integers, and the
-   messages are delivered. Each server adds what it gets to the group's partial sum. The
-   client is then forgotten.
+7. `network/client_group.py`: `ClientGroup.upload` puts the integers into the ring
+   (`Layout.encode`), and the protocol's client splits them into shares, as in
+   `protocols/multi_server/additive.py`. `network/delivery.py` hands each share to its
+   server's `Party.deliver`. If all accept, `Server.commit` adds the shares to the
+   group's partial sums. The client is then forgotten.
 8. `invocation.py` again: the session merges the groups' partial sums. In
    `Session.release` the parties check that enough clients contributed, and unmask the
-   total. That becomes the value of the secure sum, which the server's next graphs
-   decode.
+   total (`protocols/multi_server/release.py`). `secure_terms.result` makes that the
+   value of the secure sum, which the server's next graphs decode.
 
 Beside that route, `plain.py` aggregates in the clear, `slices.py` serves selects,
 `attackers.py` alters uploads, and `vectorised_clients.py` does step 6 for many small

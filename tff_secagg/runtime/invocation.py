@@ -113,10 +113,10 @@ class Invocation:
             return self._values[slot.id]
         return self._workers.kept[client][self._compiled.stages[-1].kept.index(slot)]
 
-    def _run_stage(self, number: int, compiled: ClientStage) -> None:
-        stage = compiled.stage
-        inputs = self._inputs(number, compiled)
-        session, outcomes = self._collect(compiled, inputs)
+    def _run_stage(self, number: int, client_stage: ClientStage) -> None:
+        stage = client_stage.stage
+        inputs = self._inputs(number, client_stage)
+        session, outcomes = self._collect(client_stage, inputs)
         for outcome in outcomes:
             self._nested_reports += outcome.nested_reports
             for part in outcome.partials:
@@ -128,7 +128,7 @@ class Invocation:
             self._values[secure.term.result.id] = secure_terms.result(
                 secure, total, len(report.contributors), self._settings.min_clients
             )
-        for at, aggregator in enumerate(compiled.aggregators):
+        for at, aggregator in enumerate(client_stage.aggregators):
             state = None
             for outcome in outcomes:
                 state = aggregator.merge(
@@ -140,8 +140,8 @@ class Invocation:
         self._reports.append(_described(report, stage, inputs, outcomes))
         self.remaining = self._reports[-1].contributors
 
-    def _inputs(self, number: int, compiled: ClientStage) -> StageInputs:
-        stage = compiled.stage
+    def _inputs(self, number: int, client_stage: ClientStage) -> StageInputs:
+        stage = client_stage.stage
         loads = [call.operation for call in stage.client_calls]
         indices = [
             op.index for op in loads if isinstance(op, operations.ClientArgument)
@@ -163,7 +163,7 @@ class Invocation:
             inputs = replace(inputs, checksum=Broadcast(encode(sent)).checksum)
         shapes = [spec.smallest_shape for spec in specs]
         if self.remaining and any(spec.known_shape is None for spec in specs):
-            shapes = self._workers.probe(compiled, inputs, self.remaining[0])
+            shapes = self._workers.probe(client_stage, inputs, self.remaining[0])
             inputs = replace(inputs, shapes_from=self.remaining[0])
         segments = secure_terms.segments(stage, self._values, shapes)
         attack = self._settings.attack
@@ -179,9 +179,10 @@ class Invocation:
         return replace(inputs, attack=attack, attackers=attackers, raw_targets=raw)
 
     def _collect(
-        self, compiled: ClientStage, inputs: StageInputs
+        self, client_stage: ClientStage, inputs: StageInputs
     ) -> tuple[Session, list[Outcome]]:
-        minimum = self._minimum(inputs.stage, compiled.stage)
+        """Open a session and run the clients in it, again if a worker dies."""
+        minimum = self._minimum(inputs.stage, client_stage.stage)
         settings = replace(self._settings, min_clients=minimum)
         earlier = self._session
         for _ in range(_ATTEMPTS):
@@ -193,13 +194,13 @@ class Invocation:
                 stage=inputs.stage,
                 ids=self._roster.ids,
                 spread=self._workers.spread,
-                broadcasts=bool(compiled.stage.broadcast),
+                broadcasts=bool(client_stage.stage.broadcast),
                 earlier=earlier,
             )
             self._session = session
             try:
                 return session, self._workers.run(
-                    compiled, inputs, session, self.remaining
+                    client_stage, inputs, session, self.remaining
                 )
             except StageLost:
                 continue
@@ -209,6 +210,7 @@ class Invocation:
         )
 
     def _minimum(self, number: int, stage: Stage) -> int:
+        """Return the fewest contributors with which a stage may be released."""
         invited, minimum = len(self.remaining), self._settings.min_clients
         if stage.secure:
             minimum = max(

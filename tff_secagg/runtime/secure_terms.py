@@ -56,7 +56,8 @@ def segments(
     stage: Stage, server: Values, shapes: Sequence[tuple[int, ...]]
 ) -> list[Segment]:
     """Return a segment for each tensor of a stage's secure sums."""
-    # A weight has a role only beside the update that its own graph made.
+    # A proof binds a weight together with an update. So only the graphs that make a
+    # norm-bounded update give their outputs a role in the proof.
     bounded = {slot.maker for slot in stage.summed if slot.tag is Tag.BOUNDED}
     found = []
     for secure, shape in zip(stage.secure, shapes, strict=True):
@@ -137,12 +138,17 @@ def _check_updates_are_bound(stage: Stage) -> None:
 def result(
     secure: SecureTerm, total: Array, contributors: int, min_clients: int
 ) -> tf.Tensor:
-    """Return the tensor that the server gets for a released total."""
+    """Return the tensor that the server gets for a released total.
+
+    Two sums of ones stand for numbers that the server knows, and get those in the place
+    of their totals: ``min_clients``, and the number of contributors.
+    """
     spec = secure.term.result.tensor
     if secure.term.value.tag is Tag.MINIMUM:
         return as_tensor(min(min_clients, contributors), spec)
     if secure.term.value.tag is Tag.ONE:
-        # Offsets are removed by this count, so a cheater must have no say in it.
+        # Each client adds an offset to make its integers positive. The decoder takes
+        # off this many offsets, so a cheater must have no say in the count.
         return as_tensor(contributors, spec)
     if total.size and int(total.max()) > np.iinfo(spec.dtype.name).max:
         raise InputError(

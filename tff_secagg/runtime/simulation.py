@@ -156,18 +156,18 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         arguments = Arguments.of(arg, signature.parameter)
         for values in arguments.clients:
             count_clients(values.members)
-        program = compiled(comp, arguments.functions, settings.optimize)
-        needs_everyone = _needs_every_client(program, signature.result)
-        self._admit(program, settings, needs_everyone)
+        planned = compiled(comp, arguments.functions, settings.optimize)
+        needs_everyone = _needs_every_client(planned, signature.result)
+        self._admit(planned, settings, needs_everyone)
         clients = arguments.cohort_size(settings.default_num_clients)
         roster = current.roster_of(clients)
-        audit = _audit_under_attack(program.audit, settings, roster)
+        audit = _audit_under_attack(planned.audit, settings, roster)
 
-        call = current.next_call(program.key)
+        call = current.next_call(planned.key)
         invocation = Invocation(
-            program,
+            planned,
             settings,
-            self._workers(program, settings),
+            self._workers(planned, settings),
             arguments,
             partial(_nested_simulation, settings, call),
             call=call,
@@ -184,18 +184,18 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             signature.result, leaves, clients, frozenset(invocation.remaining)
         )
 
-    def _workers(self, program: Compiled, settings: Settings) -> Workers:
+    def _workers(self, planned: Compiled, settings: Settings) -> Workers:
         if self._cluster is None:
             return LocalWorkers(settings)
         from tff_secagg.runtime.dask.workers import DaskWorkers
 
-        return DaskWorkers(self._cluster, program, settings)
+        return DaskWorkers(self._cluster, planned, settings)
 
     def _admit(
-        self, program: Compiled, settings: Settings, needs_everyone: bool
+        self, planned: Compiled, settings: Settings, needs_everyone: bool
     ) -> None:
         """Refuse a call that leaks or cannot survive dropouts, or warn of its leaks."""
-        leaks = program.audit.leaks
+        leaks = planned.audit.leaks
         hides = not isinstance(settings.protocol, Plaintext)
         if settings.strict and hides and leaks:
             listed = "".join(f"\n  {leak}. {replacement(leak)}" for leak in leaks)
@@ -211,7 +211,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             )
         # A leak without a stage is a client-placed result, which only the caller sees.
         at_server = [leak for leak in leaks if leak.stage is not None]
-        if at_server and hides and program.key not in self._warned:
+        if at_server and hides and planned.key not in self._warned:
             listed = "".join(f"\n  {leak}" for leak in at_server)
             warnings.warn(
                 "This computation shows the server clients' values in the clear, "
@@ -221,7 +221,7 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
             )
             # Noted after the warning, so that a filter that turns it into an error
             # stops every call and not only the first.
-            self._warned.add(program.key)
+            self._warned.add(planned.key)
 
 
 def _run_observed(
@@ -296,13 +296,13 @@ def _audit_under_attack(audit: Audit, settings: Settings, roster: Roster) -> Aud
     return dataclasses.replace(audit, _costs=(Gaussian(0.0),))
 
 
-def _needs_every_client(program: Compiled, result_type: tff.Type) -> bool:
+def _needs_every_client(planned: Compiled, result_type: tff.Type) -> bool:
     """Tell whether a result has a value for each client that may not be None."""
     per_client = results.per_client_leaves(result_type)
     slots = [
-        s for (_, s), own in zip(program.plan.results, per_client, strict=True) if own
+        s for (_, s), own in zip(planned.plan.results, per_client, strict=True) if own
     ]
-    declared = program.plan.client_state
+    declared = planned.plan.client_state
     return not all(slot in declared and declared[slot].optional for slot in slots)
 
 

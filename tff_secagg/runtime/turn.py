@@ -51,10 +51,12 @@ class StageInputs:
     """What all the clients of one stage of one call are given. It can be pickled.
 
     Attributes:
-        server: The values that the server broadcasts, or uses beside the clients.
+        server: The server's values that it broadcasts, or that its side of a select or
+            a plain aggregation reads.
         arguments: The client-placed arguments that this stage loads, by index.
         draw_keys: For each position, the number that seeds that client's draws.
-        checksum: The broadcast's, if it holds a dataset. Each encoding of one differs.
+        checksum: That of a broadcast with a dataset in it. A dataset's bytes differ
+            each time that it is encoded, so workers cannot each compute this.
         segments: What the protocol sums, one for each secure term.
         shapes_from: The client that settled their shapes, if their types left any open.
         attackers: The positions of the clients that follow ``attack``.

@@ -110,6 +110,13 @@ def test_a_transform_cannot_pass_its_stretch_or_move_a_zero(mean, driver):
     np.testing.assert_allclose(run(UPDATES)[0], [0.75 / 3**0.5] * 3, atol=1e-6)
 
 
+def test_results_that_were_shortened_are_counted(driver):
+    assert driver(robust(Shuffle()), UPDATES[0])(UPDATES)[1]["shortened_count"] == 0
+    longer = np.count_nonzero(3 * np.linalg.norm(CLIPPED, axis=1) > 1)
+    _, measurements = driver(robust(Scale(3.0)), UPDATES[0])(UPDATES)
+    assert measurements["shortened_count"] == longer > 0
+
+
 def test_noise_is_sized_for_the_stretch_and_covers_all(driver):
     mean = private(Scale(3.0, stretch=3.0), noise=2.0)
     run = driver(mean, np.zeros(4000, np.float32))

@@ -8,6 +8,8 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 
 def track(process, cohorts):
     with sa.simulate(sa.Plaintext(), min_clients=0):

@@ -9,6 +9,8 @@ import tensorflow_privacy as tfp
 
 import tff_secagg as sa
 
+pytestmark = pytest.mark.slow
+
 SIZE = 2048
 VECTOR = tff.TensorType(np.float32, [SIZE])
 ZEROS = np.zeros(SIZE, np.float32)

@@ -13,6 +13,8 @@ from tensorflow_privacy.privacy.dp_query import nested_query
 import tff_secagg as sa
 from tff_secagg.aggregators.privacy import skellam
 
+pytestmark = pytest.mark.slow
+
 F = np.float32
 LENGTH = 2**14  # A variance is then measured to 1.1%.
 ZEROS = np.zeros(LENGTH, F)

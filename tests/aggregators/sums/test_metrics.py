@@ -13,7 +13,10 @@ FINALIZERS = OrderedDict(
     loss=lambda pair: tf.math.divide_no_nan(*pair), examples=tf.identity
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 
 
 def aggregate(aggregator, finalizers=FINALIZERS):

@@ -24,7 +24,10 @@ from tff_secagg.runtime.dask import cluster as cluster_module
 from tff_secagg.runtime.dask.cluster import Cluster, Lost
 from tff_secagg.runtime.dask.workers import DaskWorkers
 
-pytestmark = pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning"),
+]
 federated, local = tff.federated_computation, tff.tensorflow.computation
 PROTOCOLS = [sa.Plaintext(), sa.Additive(), sa.Threshold(), sa.Pairwise(dropout=0.5)]
 NUMBERS = tff.FederatedType(np.int64, tff.CLIENTS)

@@ -60,7 +60,8 @@ class Transform(abc.ABC):
             tensors: The update's float tensors, zeroed and clipped but not weighted.
                 An update of all zeros stays zeros, whatever this returns.
             seed: A seed for ``tf.random.stateless_*``. It is public, the same at all
-                clients and the server, and new in each round.
+                clients and the server, and new in each round. For draws that differ
+                between clients, as in stochastic rounding, use ``tf.random.uniform``.
 
         Returns:
             A list of float tensors, of any number and shape.
@@ -133,7 +134,7 @@ class TransformStep:
 
         def next_fn(state: Value, pending: Pending) -> Output:
             seed = tff.federated_broadcast(state["seed"])
-            value, terms, limit_at_clients = ops.apply(
+            value, terms, limit_at_clients, flags = ops.apply(
                 at_client, pending.value, pending.terms, pending.limit_at_clients, seed
             )
             limit = ops.apply(self._stretched, pending.limit)
@@ -142,7 +143,10 @@ class TransformStep:
             )
             result, next_seed = ops.apply(at_server, output.result, state["seed"])
             next_state = chain.zip_at_server({"seed": next_seed, "inner": output.state})
-            return Output(next_state, result, output.measurements)
+            measurements = output.measurements
+            if known.counts:
+                measurements = chain.merge(chain.secure_counts(flags), measurements)
+            return Output(next_state, result, measurements)
 
         return Built(initialize, next_fn)
 
@@ -185,7 +189,7 @@ class TransformStep:
         limit: Tensor,
         seed: Tensor,
     ) -> object:
-        """Return a client's transformed value, its new terms and the new limit."""
+        """Return a client's transformed value, its new terms, limit and flag."""
         clipped = [
             ops.cast_towards_zero(ops.times(tensor, terms.scale), tensor.dtype)
             for tensor in ops.floats(leaves)
@@ -206,7 +210,10 @@ class TransformStep:
         scale = ops.clipping_scale(tf.where(usable, norm, ops.double(0)), limit)
         scale *= ops.double(terms.scale > 0)
         terms = OrderedDict(scale=scale, weight=terms.weight, kept=terms.kept)
-        return [*floats, *_integers(leaves)], terms, limit
+        # A transform that keeps the norm may pass the limit by a few roundings.
+        shortened = usable & (norm > ops.double(limit) * (1 + 2**-10))
+        flags = chain.as_counts({"shortened_count": shortened})
+        return [*floats, *_integers(leaves)], terms, limit, flags
 
     def _restored(
         self, value_type: Type, mean: list[Tensor], seed: Tensor

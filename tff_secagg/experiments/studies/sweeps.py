@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Grid: TypeAlias = Mapping[str, Iterable[object]]
 
 _MOST_RUNS = 100_000
-# A run's function may seed the global generators, so two at once would disturb each other.
+# A run may seed the global generators, so two at once would disturb each other.
 _ONE_AT_A_TIME = threading.RLock()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
 from tff_secagg.crypto.arrays import Array
-from tff_secagg.errors import InputError
+from tff_secagg.errors import InputError, UnsupportedError
 from tff_secagg.protocols import Message, Protocol, ProtocolError, Round
 from tff_secagg.protocols.wire import UPLOAD, client_position
 from tff_secagg.support.text_tables import html_table, text_table
@@ -108,6 +108,7 @@ class Transcript(Sequence[Message]):
 
         Raises:
             InputError: There is no such server or tensor.
+            UnsupportedError: The server reads uploads with state from a set-up phase.
         """
         round, index = self._find(tensor)
         if server not in round.servers:
@@ -117,16 +118,26 @@ class Transcript(Sequence[Message]):
         assert isinstance(round.protocol, Protocol)
         reader = round.protocol.server(round, server)
         vectors: dict[int, Array] = {}
+        failures: list[Exception] = []
         for its_round, message in self.view(server)._entries:
             client = client_position(message.sender)
             if its_round is round and message.phase == UPLOAD and client is not None:
                 try:
                     reader.deliver(message)
-                except ProtocolError:
-                    continue  # The real server refused it too, as the report says.
+                except (ProtocolError, AttributeError, LookupError) as error:
+                    failures.append(error)
+                    continue
                 vector = reader.read_upload(message)
                 reader.discard(client)
                 vectors[client] = round.layout.decode(vector)[index]
+        # This server is new, and has had no set-up. If it can read some uploads all the
+        # same, then the real server refused the others too.
+        if failures and not vectors and round.protocol.setup_phases:
+            raise UnsupportedError(
+                f"{server} cannot read its uploads again without the state from its "
+                "set-up, so its vectors cannot be shown or checked. For such a "
+                "protocol, give check_protocol secret=False."
+            ) from failures[0]
         return vectors
 
     def modulus(self, tensor: str | None = None) -> int:
