@@ -24,7 +24,7 @@ CLIENTS, ROUNDS = 50, 21
 
 def main() -> None:
     import tff_secagg as sa
-    from benchmarks.tff_case import fed_avg, fed_avg_data
+    from benchmarks.learning import WORKS
 
     warnings.simplefilter("ignore", sa.LeakWarning)
     python = peer_python("pfl", "torch==2.13.0", "pfl[pytorch]==0.6.0")
@@ -37,12 +37,12 @@ def main() -> None:
         sa.simulate(strict=False),
         subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as peer,
     ):
-        process, state = fed_avg()
+        process, state = WORKS["fedavg"].start()
         for number in range(1 + ROUNDS):
             print(number, file=peer.stdin, flush=True)
             seconds, loss = json.loads(peer.stdout.readline())
             theirs.append(seconds)
-            data = fed_avg_data(CLIENTS, number)
+            data = WORKS["fedavg"].data(CLIENTS, number)
             start = time.perf_counter()
             output = process.next(state, data)
             ours.append(time.perf_counter() - start)

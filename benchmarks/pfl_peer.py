@@ -33,7 +33,8 @@ class Network(torch.nn.Sequential):
         super().__init__(
             torch.nn.Linear(784, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10)
         )
-        for parameter, array in zip(self.parameters(), first_weights(), strict=True):
+        first = first_weights([(784, 128), (128,), (128, 10), (10,)])  # As in Keras.
+        for parameter, array in zip(self.parameters(), first, strict=True):
             parameter.data.copy_(torch.from_numpy(array.T))
         self.losses = []
 

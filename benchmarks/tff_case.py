@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 import psutil
-import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from benchmarks import updates
+from benchmarks import learning, updates
 
 # Makes the inputs of a round, off the clock, and returns the function that runs it.
 Round = Callable[[int], Callable[[], Any]]
@@ -42,43 +41,14 @@ def mean_round(name: str, clients: int, size: int, lazy: bool) -> Round:
     return prepare
 
 
-def fed_avg() -> tuple[Any, Any]:
-    """Return stock secure FedAvg and its first state."""
+def learning_round(work: learning.Work, clients: int, bare: bool) -> Round:
+    run = work.as_a_bare_loop() if bare else work.on_a_runtime()
 
-    def model() -> Any:
-        layers = [tf.keras.layers.Dense(128, "relu"), tf.keras.layers.Dense(10)]
-        return tff.learning.models.from_keras_model(
-            tf.keras.Sequential([tf.keras.Input(784), *layers]),
-            tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            (tf.TensorSpec([None, 784]), tf.TensorSpec([None], tf.int32)),
-            metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
-        )
+    def prepare(number: int) -> Callable[[], Any]:
+        data: list[Any] = work.data(clients, number)
+        return functools.partial(run, list(map(list, data)) if bare else data)
 
-    process = tff.learning.algorithms.build_weighted_fed_avg(
-        model,
-        tff.learning.optimizers.build_sgdm(updates.LEARNING_RATE),
-        model_aggregator=tff.learning.secure_aggregator(),
-    )
-    weights = tff.learning.models.ModelWeights(updates.first_weights(), [])
-    return process, process.set_model_weights(process.initialize(), weights)
-
-
-def fed_avg_data(clients: int, number: int) -> list[tf.data.Dataset]:
-    return [
-        tf.data.Dataset.from_tensor_slices(own).batch(updates.BATCH)
-        for own in updates.examples(clients, number)
-    ]
-
-
-def fed_avg_round(clients: int) -> Round:
-    process, state = fed_avg()
-
-    def change(data: list[tf.data.Dataset]) -> np.ndarray:
-        after = process.next(state, data).state.global_model_weights.trainable
-        pairs = zip(after, state.global_model_weights.trainable, strict=True)
-        return np.concatenate([(new - old).ravel() for new, old in pairs])
-
-    return lambda number: functools.partial(change, fed_avg_data(clients, number))
+    return prepare
 
 
 @contextlib.contextmanager
@@ -106,6 +76,7 @@ RUNTIMES = {
     "tff": stock_runtime,
     "additive": lambda: sa.simulate(strict=False),  # Stock FedAvg's metrics are plain.
     "plaintext": lambda: sa.simulate(sa.Plaintext()),
+    "bare": sa.simulate,  # The bare loop calls no computation.
     "dask": lambda: two_dask_workers(sa.Additive()),
     "pairwise": lambda: two_dask_workers(sa.Pairwise()),
 }
@@ -132,11 +103,12 @@ def main() -> None:
             work, runtime = side.split(":")
             context = stack.enter_context(RUNTIMES[runtime]())
             with install(context):
-                if work == "fedavg":
-                    sides[side] = context, fed_avg_round(args.clients)
+                if work in learning.WORKS:
+                    bare = runtime == "bare"
+                    run = learning_round(learning.WORKS[work], args.clients, bare)
                 else:
                     run = mean_round(work, args.clients, args.size, args.lazy)
-                    sides[side] = context, run
+                sides[side] = context, run
         for number in range(1 + args.repeats):
             for side, (context, prepare) in sides.items():
                 run = prepare(number)

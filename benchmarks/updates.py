@@ -35,7 +35,6 @@ def examples(clients: int, round_: int) -> list[tuple[np.ndarray, np.ndarray]]:
     ]
 
 
-def first_weights() -> list[np.ndarray]:
-    """Those of a 784-128-10 network, as Keras orders them."""
-    rng, shapes = np.random.default_rng(0), [(784, 128), (128,), (128, 10), (10,)]
+def first_weights(shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
     return [rng.uniform(-0.08, 0.08, shape).astype(np.float32) for shape in shapes]

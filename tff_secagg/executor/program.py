@@ -30,7 +30,7 @@ from tff_secagg.executor.tuned.step import TunedStep
 from tff_secagg.plan import operations
 from tff_secagg.plan.nodes import Call, Place, Routine, SequenceSpec, Slot
 
-Values: TypeAlias = dict[int, tf.Tensor]  # By slot id.
+Values: TypeAlias = dict[int, tensors.Value]  # By slot id.
 
 
 class _Group(NamedTuple):
@@ -101,7 +101,7 @@ class Function:
         """Apply it to its parameters followed by its captures."""
         values = dict(zip(self._inputs, inputs, strict=True))
         self._program.run(values, runner)
-        return [values[slot.id] for slot in self._results]
+        return [tensors.to_tensor(values[slot.id]) for slot in self._results]
 
 
 def _sources_first(calls: Sequence[Call]) -> list[Call]:
@@ -165,18 +165,23 @@ def _sliceable(groups: list[_Group], wanted: set[Slot]) -> set[Slot]:
 def _single(call: Call, optimize: bool, sliceable: set[Slot]) -> Action:
     """Return the step for a call that is not on the tuned path."""
     if isinstance(call.operation, LocalGraph):
-        return _on_reference_path(call, call.operation)
+        return _on_reference_path(call, call.operation, optimize)
     loaded = {s for s in call.writes if isinstance(s.spec, SequenceSpec)}
     step = _operation(call, optimize, as_slices=loaded <= sliceable)
 
     def live_outputs(values: list[tf.Tensor], runner: Runner) -> list[tf.Tensor]:
+        if not isinstance(call.operation, FusedEncoding):
+            values = list(map(tensors.to_tensor, values))
         results = step(values, runner)
         return [results[at] for at in call.outputs]
 
     return live_outputs
 
 
-def _on_reference_path(call: Call, graph: LocalGraph) -> Action:
+def _on_reference_path(call: Call, graph: LocalGraph, optimize: bool) -> Action:
+    reason = "optimize is false"
+    if optimize:
+        reason = obstacle(graph) or "a seeded random op has no stateless twin"
     seeded = draws.is_seeded(graph)
     # Counted if the tuned path would count it, so that both paths draw the same.
     counted = seeded and _counts_draws(call)
@@ -184,12 +189,13 @@ def _on_reference_path(call: Call, graph: LocalGraph) -> Action:
         graph = draws.counted(graph, "reference")
 
     def run(values: list[tf.Tensor], runner: Runner) -> list[tf.Tensor]:
+        runner.paths.add(f"a graph run on the reference path, because {reason}")
         own, draw = graph, 0
         if seeded:
             draw = runner.draw(graph)
             if not counted:
                 own = draws.reseeded(graph, draw)
-        inputs = dict(zip(call.inputs, values, strict=True))
+        inputs = dict(zip(call.inputs, map(tensors.to_tensor, values), strict=True))
         return run_reference(own, inputs, list(call.outputs), draw)
 
     return run

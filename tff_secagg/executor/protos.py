@@ -92,7 +92,8 @@ def copy_of(graph_def: GraphDef) -> GraphDef:
 
 def function_references(node: NodeDef) -> Iterator[NameAttrList]:
     """Yield the attributes of a node that name a function."""
-    for attr in node.attr.values():
+    for key in sorted(node.attr):  # Protobuf's own order differs from map to map.
+        attr = node.attr[key]
         if attr.HasField("func"):
             yield attr.func
         elif attr.HasField("list"):
@@ -152,3 +153,32 @@ def make_function(
         ret={f"result_{at}": source for at, (source, _) in enumerate(results)},
         control_ret={effect: effect for effect in effects},
     )
+
+
+def with_callees(
+    entry: FunctionDef, library: Mapping[str, FunctionDef]
+) -> dict[str, FunctionDef]:
+    """Return ``entry`` and copies of all that it calls, by name.
+
+    A process has a single namespace, so the copies are numbered after ``entry``.
+    """
+    functions, own_names = {entry.signature.name: entry}, dict[str, str]()
+    pending = [entry]
+
+    def adopt(name: str) -> str:
+        if name not in own_names:
+            own_name = own_names[name] = f"{entry.signature.name}_{len(functions)}"
+            copy = functions[own_name] = FunctionDef()
+            copy.CopyFrom(library[name])
+            copy.signature.name = own_name
+            pending.append(copy)
+        return own_names[name]
+
+    while pending:
+        for node in pending.pop().node_def:
+            if node.op in library:
+                node.op = adopt(node.op)
+            for reference in function_references(node):
+                if reference.name in library:
+                    reference.name = adopt(reference.name)
+    return functions

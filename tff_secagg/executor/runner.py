@@ -34,12 +34,16 @@ class Runner:
         client: The client's position, or None for the server.
         draw_key: What makes a client's seeded draws its own: its position, or a number
             for its id.
+        has_own_core: Whether clients run side by side, so that no op should be split.
+        paths: Sentences on how its work was run, for the report.
     """
 
     call: int
     client: int | None = None
     stage: int = 0
     draw_key: int | None = None
+    has_own_core: bool = False
+    paths: set[str] = field(default_factory=set)
     _runs: Counter[bytes] = field(default_factory=Counter)
 
     def draw(self, graph: LocalGraph) -> int:
@@ -54,7 +58,7 @@ class Runner:
     def load(self, argument: int, as_slices: bool) -> list[tf.Tensor]:
         """Return this client's member of a client-placed argument.
 
-        With ``as_slices``, a dataset may come as `SlicedBatches`.
+        With ``as_slices``, a dataset comes as `SlicedBatches` or `Unsliced`.
         """
         raise AssertionError("Only clients have arguments of their own.")
 

@@ -12,6 +12,7 @@ content. Integers in headers and dimensions are little-endian.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -24,9 +25,12 @@ from tensorflow.python.framework.ops import EagerTensor
 
 from tff_secagg.errors import InputError
 from tff_secagg.executor import datasets
-from tff_secagg.plan.nodes import Spec, TensorSpec
+from tff_secagg.plan.nodes import DType, Spec, TensorSpec
 
 Array: TypeAlias = NDArray[np.generic]
+# A client's compiled steps pass arrays, NumPy's scalars and bytes to each other and to
+# the upload. Everything else takes tensors.
+Value: TypeAlias = tf.Tensor | Array | np.generic | bytes
 
 _VERSION = b"\x01"
 _HEADER = struct.Struct("<BBQ")
@@ -34,23 +38,35 @@ _HEADER = struct.Struct("<BBQ")
 _ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 16
 
 
-def as_array(tensor: tf.Tensor) -> Array:
-    """View a tensor without copying it. The view must not be written to."""
-    if isinstance(tensor, np.ndarray):  # A fused encoding gives an array already.
-        return np.asarray(tensor)
-    value = tensor._numpy()
+def as_array(value: Value) -> Array:
+    """View a value without copying it. The view must not be written to."""
+    if type(value) is EagerTensor:
+        value = value._numpy()
     if type(value) is bytes:  # NumPy's own string type would drop trailing zeros.
         return np.asarray(value, object)
     return np.asarray(value)
 
 
 def as_tensor(value: object, spec: TensorSpec) -> tf.Tensor:
+    return _copied(np.asarray(value, spec.dtype))
+
+
+def to_tensor(value: Value) -> tf.Tensor:
+    """Return a tensor as it is, and a copy of an array."""
+    return value if type(value) is EagerTensor else _copied(as_array(value))
+
+
+def _copied(array: Array) -> tf.Tensor:
     """Copy an array. tf.constant does so twice, after a dispatch that is slower yet."""
-    array = np.asarray(value, spec.dtype)
     own = _aligned_copy(array) if array.nbytes >= _WORTH_ALIGNING else array.copy()
     eager = context.context()
     eager.ensure_initialized()
-    return EagerTensor(own, eager.device_name, tf.as_dtype(spec.dtype).as_datatype_enum)
+    return EagerTensor(own, eager.device_name, _dtype_number(array.dtype))
+
+
+@functools.cache
+def _dtype_number(dtype: DType) -> int:
+    return int(tf.as_dtype(dtype).as_datatype_enum)
 
 
 def _aligned_copy(array: Array) -> Array:
@@ -64,28 +80,33 @@ def _aligned_copy(array: Array) -> Array:
     return copy
 
 
-def encode(tensors: Sequence[tf.Tensor]) -> bytes:
-    return b"".join(
-        [_VERSION, *(part for tensor in tensors for part in _parts(tensor))]
-    )
+def encode(values: Sequence[Value]) -> bytes:
+    return b"".join([_VERSION, *(part for value in values for part in _parts(value))])
 
 
-def sizes(tensors: Sequence[tf.Tensor]) -> list[tuple[int, int]]:
+def sizes(values: Sequence[Value]) -> list[tuple[int, int]]:
     """Return each tensor's number of values and of encoded bytes."""
-    return [(t.shape.num_elements(), sum(map(len, _parts(t)))) for t in tensors]
+    counts = [1 if _is_dataset(value) else as_array(value).size for value in values]
+    return [(n, sum(map(len, _parts(v)))) for n, v in zip(counts, values, strict=True)]
 
 
-def _parts(tensor: tf.Tensor) -> list[bytes | memoryview]:
+def _is_dataset(value: Value) -> bool:
+    return type(value) is EagerTensor and value.dtype is tf.variant
+
+
+def _parts(value: Value) -> list[bytes | memoryview]:
     content: bytes | memoryview
     shape: tuple[int, ...] = ()
-    if tensor.dtype == tf.variant:
-        content = datasets.serialize(tensor)
-    elif tensor.dtype == tf.string:
-        content = tf.io.serialize_tensor(tensor).numpy()
+    if _is_dataset(value):
+        dtype, content = tf.variant.as_datatype_enum, datasets.serialize(value)
     else:
-        array = as_array(tensor)
-        content, shape = array.reshape(-1).view(np.uint8).data, array.shape
-    header = _HEADER.pack(tensor.dtype.as_datatype_enum, len(shape), len(content))
+        array = as_array(value)
+        dtype = _dtype_number(array.dtype)
+        if array.dtype == object:
+            content = tf.io.serialize_tensor(to_tensor(value)).numpy()
+        else:
+            content, shape = array.reshape(-1).view(np.uint8).data, array.shape
+    header = _HEADER.pack(dtype, len(shape), len(content))
     return [header, struct.pack(f"<{len(shape)}Q", *shape), content]
 
 

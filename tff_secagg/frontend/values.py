@@ -5,18 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
+import cachetools
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.python.data.util import nest as dataset_nest
 
 from tff_secagg.bridge.field_order import depends_on_containers
-from tff_secagg.executor import batches, datasets
+from tff_secagg.executor import building, datasets
+from tff_secagg.executor.pipelines import batches
+from tff_secagg.executor.pipelines.maps import NeedsTfData
 from tff_secagg.executor.tensors import Array, as_tensor
 from tff_secagg.frontend import containers, types
 from tff_secagg.frontend.containers import ArgumentError, mismatch, subject
-from tff_secagg.plan.nodes import TensorSpec
+from tff_secagg.plan.nodes import SequenceSpec, TensorSpec
 
 # The kinds of NumPy data that a dtype of each kind accepts. "V" is bfloat16, and
 # "O" holds Python integers that are too large for NumPy.
@@ -32,7 +36,7 @@ def to_tensors(
         value: What the user gave.
         type_spec: Its declared type.
         path: Its name in errors.
-        as_slices: Give a dataset as `SlicedBatches`, if it has that form.
+        as_slices: Give a dataset as `SlicedBatches`, or else as `Unsliced`.
     """
     tensors = []
     for leaf, own_type, at in _leaves(value, type_spec, path):
@@ -118,31 +122,62 @@ def _cast(array: Array, spec: TensorSpec, path: types.Path) -> Array:
 def _sequence(
     value: object, element_type: tff.Type, path: types.Path, as_slices: bool
 ) -> tf.Tensor:
-    spec = types.sequence_spec(element_type)
-    if not isinstance(value, tf.data.Dataset):
+    if isinstance(value, tf.data.Dataset):
+        spec, order = _spec_and_order(value, element_type, path)
+        as_dataset = partial(_variant_of, value, order, spec)
+        wanted = tuple(map(order.index, spec.known_order))
+        sliced = partial(batches.of_dataset, value, wanted, as_dataset)
+    else:
+        spec = types.sequence_spec(element_type)
         listed = containers.rows(value, element_type)
         if not isinstance(listed, list | tuple | np.ndarray):
             raise mismatch(path, "a tf.data.Dataset or a list", value)
         rows = [
             to_arrays(row, element_type, (*path, at)) for at, row in enumerate(listed)
         ]
-        if as_slices and (sliced := batches.of_arrays(rows, spec)):
-            return sliced
-        elements = [list(map(as_tensor, row, spec.leaves)) for row in rows]
-        return datasets.from_elements(elements, spec)
-    order = _order_of(value, element_type, path)
-    if order != spec.order and _lost_its_containers(element_type):
-        raise ArgumentError(
-            f"{subject(path)} should hold mappings with the fields of {element_type}. "
-            "This computation's type has lost its containers, so the order of any "
-            "other container's fields cannot be checked."
-        )
-    if as_slices and (sliced := batches.of_dataset(value, order, spec)):
-        return sliced
-    variant = datasets.as_new(value)
+        as_dataset = partial(batches.dataset_of_arrays, rows, spec)
+        sliced = partial(batches.of_arrays, rows, spec)
+    if not as_slices:
+        return as_dataset()
+    try:
+        return sliced()
+    except NeedsTfData as reason:
+        return batches.Unsliced(as_dataset(), str(reason))
+
+
+def _variant_of(
+    dataset: tf.data.Dataset, order: tuple[int, ...], spec: SequenceSpec
+) -> tf.Tensor:
+    variant = datasets.as_new(dataset)
     if order == spec.order:
         return variant
     return datasets.reorder(variant, replace(spec, order=order), spec)
+
+
+# Most clients' elements have one structure, and checking it takes as long as a step of
+# training. An entry keeps the objects of its key alive, so that their ids stay theirs.
+_checked = cachetools.LRUCache[
+    tuple[str, int], tuple[SequenceSpec, tuple[int, ...], object]
+](64)
+
+
+@building.alone()
+def _spec_and_order(
+    dataset: tf.data.Dataset, element_type: tff.Type, path: types.Path
+) -> tuple[SequenceSpec, tuple[int, ...]]:
+    """Check a dataset's elements. Return their description, and `_order_of`."""
+    key = repr(dataset.element_spec), id(element_type)
+    if key not in _checked:
+        spec = types.sequence_spec(element_type)
+        order = _order_of(dataset, element_type, path)
+        if order != spec.order and _lost_its_containers(element_type):
+            raise ArgumentError(
+                f"{subject(path)} should hold mappings with the fields of "
+                f"{element_type}. This computation's type has lost its containers, so "
+                "the order of any other container's fields cannot be checked."
+            )
+        _checked[key] = spec, order, (dataset.element_spec, element_type)
+    return _checked[key][:2]
 
 
 def _lost_its_containers(element_type: tff.Type) -> bool:

@@ -117,7 +117,7 @@ class ClientStage:
         stage_data = SharedStageData(self.stage, inputs)
         turn = Turn.begin(stage_data, client, None, restored.get(client, ()))
         turn.work(self.program)
-        return [tuple(tensor.shape) for tensor in turn.read(self.stage.summed)]
+        return [tensors.as_array(one).shape for one in turn.read(self.stage.summed)]
 
     def run(
         self,
@@ -246,7 +246,8 @@ class _Run:
         if sent and not self.outcome.plain_sizes:
             self.outcome.plain_sizes = tensors.sizes(sent)
         if self._stage.kept:
-            self.kept[client] = turn.read(self._stage.kept)
+            kept = turn.read(self._stage.kept)
+            self.kept[client] = list(map(tensors.to_tensor, kept))
         turn.values.clear()  # The turn may wait in the queue, but its tensors need not.
         return _PlainUpload(turn, sent)
 

@@ -33,6 +33,7 @@ from tff_secagg.runtime.clients import ClientStage, Outcome
 from tff_secagg.runtime.compiled import Compiled
 from tff_secagg.runtime.round_context import Roster
 from tff_secagg.runtime.settings import Settings
+from tff_secagg.runtime.threads import fills_the_cores
 from tff_secagg.runtime.turn import Enclosing, StageInputs
 from tff_secagg.runtime.workers import StageLost, Workers
 
@@ -157,6 +158,7 @@ class Invocation:
             {index: self._arguments.clients[index] for index in indices},
             self._enclosing,
             self._roster.draw_keys(),
+            own_cores=fills_the_cores(len(self._roster.ids)),
         )
         sent = [self._values[slot.id] for slot in stage.broadcast]
         if any(tensor.dtype == tf.variant for tensor in sent):

@@ -23,8 +23,8 @@ import tensorflow as tf
 
 from tff_secagg.errors import InputError
 from tff_secagg.executor import building
-from tff_secagg.executor.batches import SlicedBatches
 from tff_secagg.executor.local_graph import LocalGraph
+from tff_secagg.executor.pipelines.batches import SlicedBatches, Unsliced
 from tff_secagg.executor.tuned.eligibility import only_reduces
 from tff_secagg.frontend.arguments import ClientValues
 from tff_secagg.plan import operations
@@ -41,6 +41,15 @@ _HEAVY_VALUES = 1 << 17
 _VALUES_FOR_A_BATCH, _VALUES_FOR_A_FEATURE = 1 << 15, 8
 # Ops whose work does not follow from the size of a graph's inputs and outputs.
 _LOOP_OPS = {"While", "StatelessWhile", "Enter"}
+
+
+def fills_the_cores(clients: int) -> bool:
+    """Tell whether a cohort is better served by one core each than by shared cores.
+
+    Splitting an op can change its last bits, so this must not depend on the protocol,
+    on hooks or on a cluster, as the number of threads does.
+    """
+    return 2 * clients >= _cores()
 
 
 def thread_count(
@@ -104,15 +113,15 @@ def _declared(slots: Sequence[Slot]) -> float:
     return sum(math.prod(slot.tensor.smallest_shape) for slot in slots)
 
 
-def _actual(value: tf.Tensor | SlicedBatches) -> float:
+def _actual(value: tf.Tensor | SlicedBatches | Unsliced) -> float:
     """Estimate the work for a tensor or a dataset that is at hand."""
     if isinstance(value, SlicedBatches):
         starts, ends = value.bounds.T
         rows = int((ends - starts).sum())
-        features = rows * sum(math.prod(leaf.shape[1:]) for leaf in value.leaves)
+        features = rows * sum(math.prod(leaf.shape[1:]) for leaf in value.whole)
         return len(starts) * _VALUES_FOR_A_BATCH + features * _VALUES_FOR_A_FEATURE
-    if value.dtype == tf.variant:  # Any other dataset may be of any length.
-        return math.inf
+    if isinstance(value, Unsliced) or value.dtype == tf.variant:
+        return math.inf  # Any other dataset may be of any length.
     return int(value.shape.num_elements())
 
 

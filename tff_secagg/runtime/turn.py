@@ -61,6 +61,7 @@ class StageInputs:
         shapes_from: The client that settled their shapes, if their types left any open.
         attackers: The positions of the clients that follow ``attack``.
         raw_targets: The secure inputs that those change as raw integers.
+        own_cores: Whether each client's graphs keep to one core.
         vectorised: Whether clients may take their turns many at once.
     """
 
@@ -76,6 +77,7 @@ class StageInputs:
     attack: Attack | None = None
     attackers: Collection[int] = ()
     raw_targets: Collection[Slot] = ()
+    own_cores: bool = False
     vectorised: bool = False
 
 
@@ -134,6 +136,7 @@ class Turn(Runner):
             client=client,
             stage=inputs.stage,
             draw_key=inputs.draw_keys[client],
+            has_own_core=inputs.own_cores,
             stage_data=stage_data,
             group=group,
             values={**inputs.server, **kept},

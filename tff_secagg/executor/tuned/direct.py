@@ -1,4 +1,4 @@
-"""Calls a function that TensorFlow knows by name, on the CPU and with our settings.
+"""Calls a function on TensorFlow's own threads, on the CPU and with our settings.
 
 The public way to call a function checks and converts each input in Python, which costs
 a small client more than its work. Our inputs are tensors of the right types already, so
@@ -7,13 +7,16 @@ this goes straight to TensorFlow's C++ entry point.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core
 
 from tff_secagg.executor import arithmetic
+from tff_secagg.executor.tensors import Value, to_tensor
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _CONFIG = arithmetic.configuration().SerializeToString()
@@ -31,3 +34,25 @@ def call(name: str, inputs: list[tf.Tensor], outputs: int) -> Sequence[tf.Tensor
     except core._NotOkStatusException as error:
         raise core._status_to_exception(error) from None
     return results
+
+
+class PooledFunction:
+    """The last function of ``library``, whose names must be unique in the process.
+
+    TensorFlow knows the functions until this object is freed.
+    """
+
+    def __init__(self, library: Sequence[FunctionDef]) -> None:
+        for function in library:
+            context.context().add_function_def(function)
+        names = [function.signature.name for function in library]
+        weakref.finalize(self, _unregister, names).atexit = False
+        self._name, self._outputs = names[-1], len(library[-1].signature.output_arg)
+
+    def __call__(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        return call(self._name, list(map(to_tensor, inputs)), self._outputs)
+
+
+def _unregister(names: list[str]) -> None:
+    for name in names:
+        context.remove_function(name)

@@ -7,6 +7,9 @@ reference path instead. docs/architecture.md lists the same conditions.
 
 from __future__ import annotations
 
+import functools
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import op_def_registry
 
 from tff_secagg.executor import initializers, protos
@@ -52,3 +55,30 @@ def only_reduces(graph: LocalGraph) -> bool:
     return not graph.returns_dataset and not any(
         "Dataset" in op or "Iterator" in op for op in others
     )
+
+
+def reduces_once(graph: LocalGraph) -> bool:
+    """Tell whether a run of a graph makes at most one pass over any dataset.
+
+    A shuffle gives each pass another order, and slices have only the first.
+    """
+    if "ReduceDataset" not in graph.ops:
+        return True
+    library = {f.signature.name: f for f in graph.graph_def.library.function}
+
+    def passes(node: NodeDef) -> int:
+        names = [node.op, *(f.name for f in protos.function_references(node))]
+        inner = sum(passes_in(name) for name in names if name in library)
+        is_call = node.op in library or node.op.endswith("PartitionedCall")
+        # Any other op may be a loop.
+        return int(node.op == "ReduceDataset") + (inner if is_call else 2 * inner)
+
+    @functools.cache
+    def passes_in(function: str) -> int:
+        return sum(map(passes, library[function].node_def))
+
+    nodes = graph.nodes()
+    runs = [[initializer] for initializer in graph.initializers]
+    runs.append([port.tensor for port in graph.outputs])
+    names = [name for run in runs for name in protos.ancestors(nodes, run)]
+    return sum(passes(nodes[name]) for name in names) <= 1

@@ -22,6 +22,7 @@ from tensorflow.python.framework import op_def_registry
 
 from tff_secagg.executor import arithmetic, draws, protos
 from tff_secagg.executor.local_graph import LocalGraph
+from tff_secagg.executor.pipelines.maps import MapChain
 from tff_secagg.executor.tuned import loops, resources
 
 # Every function's last two parameters: TFF's session token, and the draw number.
@@ -34,16 +35,18 @@ def to_functions(
     outputs: Sequence[int],
     name: str,
     sliced: bool,
+    maps: MapChain | None,
 ) -> list[FunctionDef]:
     """Return the function ``name`` and then all that it calls, named after it.
 
     It takes ``inputs``, a session token and a draw number, and returns ``outputs``.
-    With ``sliced``, it takes each dataset as `SlicedBatches.packed`.
+    With ``sliced``, it takes each dataset as an optional that holds the parts of its
+    `SlicedBatches`, and applies ``maps`` to each batch.
     """
     library = {f.signature.name: f for f in graph.graph_def.library.function}
     entry = _Converter(graph, inputs, library).function(name, outputs)
-    functions = _with_callees(entry, library)
-    loops.lower_reductions(functions, sliced)
+    functions = protos.with_callees(entry, library)
+    loops.lower_reductions(functions, sliced, maps)
     for function in functions.values():
         arithmetic.configure_calls(function.node_def)
         for node in function.node_def:
@@ -164,29 +167,3 @@ def _renamed(node: NodeDef, name: str) -> NodeDef:
     copy.name = name
     copy.attr.pop("_class", None)  # It names other nodes, to share their device.
     return copy
-
-
-def _with_callees(
-    entry: FunctionDef, library: Mapping[str, FunctionDef]
-) -> dict[str, FunctionDef]:
-    """Copy what ``entry`` calls under new names: a process has a single namespace."""
-    functions = {entry.signature.name: entry}
-    pending = [entry]
-
-    def adopt(name: str) -> str:
-        own_name = f"{entry.signature.name}_{name}"
-        if own_name not in functions:
-            copy = functions[own_name] = FunctionDef()
-            copy.CopyFrom(library[name])
-            copy.signature.name = own_name
-            pending.append(copy)
-        return own_name
-
-    while pending:
-        for node in pending.pop().node_def:
-            if node.op in library:
-                node.op = adopt(node.op)
-            for reference in protos.function_references(node):
-                if reference.name in library:
-                    reference.name = adopt(reference.name)
-    return functions

@@ -24,7 +24,7 @@ import tensorflow as tf
 from tff_secagg.crypto.compiled import kernels_for
 from tff_secagg.executor import building, protos
 from tff_secagg.executor.local_graph import LocalGraph, Port
-from tff_secagg.executor.tensors import as_array
+from tff_secagg.executor.tensors import Value, as_array, to_tensor
 from tff_secagg.executor.tuned.encoding_ops import EncodingOp
 from tff_secagg.plan.nodes import Call, Slot, TensorSpec
 
@@ -39,7 +39,7 @@ class FusedEncoding:
 
     ops: tuple[EncodingOp, ...]
 
-    def __call__(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+    def __call__(self, values: Sequence[Value]) -> Value:
         """Return the integers, as a NumPy array if the kernel made them."""
         tensor, *scalars = values
         remaining = iter(scalars)
@@ -53,7 +53,7 @@ class FusedEncoding:
             if encoding_kernel.run(self.ops, numbers, source.reshape(-1), result):
                 return result.reshape(source.shape)
         for op, own in zip(self.ops, operands, strict=True):
-            tensor = op.in_tensorflow([tensor, *own])
+            tensor = op.in_tensorflow([to_tensor(one) for one in (tensor, *own)])
         return tensor
 
 

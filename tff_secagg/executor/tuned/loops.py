@@ -12,7 +12,7 @@ function that holds it. So each reduction becomes a call of this function:
 
 ``step`` is the reduction's own function, and ``captures`` are the tensors that it
 closes over. There are two readers: `_iterating` suits any dataset, and `_slicing` reads
-the `SlicedBatches` of `batches.py`. All of this is written as protos, node by node.
+the `SlicedBatches` of `pipelines/`. All of this is written as protos, node by node.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
 from tff_secagg.executor import protos
+from tff_secagg.executor.pipelines.maps import MapChain
 from tff_secagg.executor.protos import INT64, RESOURCE, VARIANT, make_node
 
 # ReduceDataset reads its input as it stands. An iterator would first rewrite it and
@@ -65,17 +66,20 @@ class _Reader(NamedTuple):
     onward: list[str]
 
 
-def lower_reductions(functions: dict[str, FunctionDef], sliced: bool) -> None:
+def lower_reductions(
+    functions: dict[str, FunctionDef], sliced: bool, maps: MapChain | None
+) -> None:
     """Rewrite every reduction in ``functions``, adding the functions that it needs.
 
-    With ``sliced``, each dataset is given as `SlicedBatches.packed`.
+    With ``sliced``, each dataset is given as an optional that holds the parts of its
+    `SlicedBatches`, and has these ``maps``.
     """
     for function in list(functions.values()):
         reductions = [node for node in function.node_def if node.op == "ReduceDataset"]
         for node in reductions:
             step = functions[node.attr["f"].func.name]
             name = f"{function.signature.name}_loop_{len(functions)}"
-            added = _loop(name, node, step, sliced)
+            added = _loop(name, node, step, sliced, maps)
             functions.update({new.signature.name: new for new in added})
             node.CopyFrom(protos.call_node(node.name, added[0], list(node.input)))
             _rename_outputs(
@@ -95,14 +99,24 @@ def _rename_outputs(function: FunctionDef, old: str, new: str) -> None:
 
 
 def _loop(
-    name: str, reduction: NodeDef, step: FunctionDef, sliced: bool
+    name: str,
+    reduction: NodeDef,
+    step: FunctionDef,
+    sliced: bool,
+    maps: MapChain | None,
 ) -> list[FunctionDef]:
-    """Return the function that stands in for ``reduction``, its condition and body."""
+    """Return the function that stands in for ``reduction``, and all that it adds."""
     state = _numbered("state", reduction.attr["Tstate"].list.type)
     captures = _numbered("capture", reduction.attr["Targuments"].list.type)
     step_types = [arg.type for arg in step.signature.input_arg]
     element_types = step_types[len(state) : len(step_types) - len(captures)]
-    reader = _slicing(element_types) if sliced else _iterating(element_types)
+    mapping = maps.library(f"{name}_maps") if maps else []
+    if maps:
+        reader = _mapping(mapping[0], maps.components)
+    elif sliced:
+        reader = _slicing(element_types, [])
+    else:
+        reader = _iterating(element_types)
     carried = {**reader.carried, **state, **captures}
 
     nodes, (more,) = reader.condition
@@ -145,7 +159,7 @@ def _loop(
         [(f"loop:output:{at}", dtype) for at, dtype in results],
         effects=["loop"],
     )
-    return [loop, condition, body]
+    return [loop, condition, body, *mapping]
 
 
 def _iterating(dtypes: list[int]) -> _Reader:
@@ -180,12 +194,24 @@ def _iterating(dtypes: list[int]) -> _Reader:
     )
 
 
-def _slicing(dtypes: list[int]) -> _Reader:
-    """Cut each batch out of whole tensors. Their number of rows is not compiled in."""
-    whole = {"bounds": INT64, **_numbered("whole", dtypes)}
+def _mapping(function: FunctionDef, components: int) -> _Reader:
+    """Slice, and pass each batch through a function, with its constants."""
+    dtypes = [arg.type for arg in function.signature.input_arg]
+    reader = _slicing(dtypes[:components], dtypes[components:])
+    nodes, batch = reader.reading
+    constants = _numbered("constant", dtypes[components:])
+    call = protos.call_node("mapped", function, [*batch, *constants])
+    results = [f"mapped:output:{at}" for at in range(len(function.signature.output_arg))]
+    return reader._replace(reading=_Fragment([*nodes, call], results))
+
+
+def _slicing(dtypes: list[int], constants: list[int]) -> _Reader:
+    """Gather each batch from whole tensors, whose number of rows is not compiled in."""
+    whole = {"bounds": INT64, "rows": INT64, **_numbered("whole", dtypes)}
+    whole.update(_numbered("constant", constants))
     opening = [
         make_node(
-            "parts", "OptionalGetValue", ["dataset"], **_signature([INT64, *dtypes])
+            "parts", "OptionalGetValue", ["dataset"], **_signature([*whole.values()])
         ),
         protos.constant("zero", 0, tf.int64),
     ]
@@ -213,13 +239,16 @@ def _slicing(dtypes: list[int]) -> _Reader:
         ),
     ]
     span = ["ends:output:0", "ends:output:1", "stride:output:0"]
+    reading.append(
+        make_node("chosen", "StridedSlice", ["rows", *span], T=_INT64, Index=_INT64)
+    )
     reading += [
         make_node(
             f"batch_{at}",
-            "StridedSlice",
-            [f"whole_{at}", *span],
-            T={"type": dtype},
-            Index=_INT64,
+            "Gather",
+            [f"whole_{at}", "chosen:output:0"],
+            Tparams={"type": dtype},
+            Tindices=_INT64,
         )
         for at, dtype in enumerate(dtypes)
     ]

@@ -1,23 +1,28 @@
 """Makes a group of fused graphs one step of a `Program`.
 
-Two things are not known until a client's turn. Its data may come as a dataset or as
-`SlicedBatches`, which need different loops, so each form is compiled when it is first
-met. And several threads may run the step at once. They can share one compiled function,
-unless it has seeded random ops: those count their draws in variables, so each thread
-then borrows a copy of its own.
+Some things are not known until a client's turn. Its data may come as a dataset or as
+`SlicedBatches`, with or without maps, and it may have a core to itself or share them
+all. Each such `Form` is compiled when it is first met.
+
+Several threads may run the step at once. They can share one compiled function, unless
+it has seeded random ops: those count their draws in variables, so each thread then
+borrows a copy of its own.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import tensorflow as tf
-
 from tff_secagg.executor import building, draws
-from tff_secagg.executor.batches import SlicedBatches
+from tff_secagg.executor.pipelines.batches import SlicedBatches, Unsliced
 from tff_secagg.executor.runner import Runner
-from tff_secagg.executor.tuned.fused import FusedGraphs, graph_of
+from tff_secagg.executor.tensors import Value
+from tff_secagg.executor.tuned import inline
+from tff_secagg.executor.tuned.eligibility import reduces_once
+from tff_secagg.executor.tuned.fused import Form, FusedGraphs, graph_of
 from tff_secagg.plan.nodes import Call, SequenceSpec, Slot
+
+_MOST_FORMS = 16  # If every client had maps of its own, compiling would never pay.
 
 
 class TunedStep:
@@ -30,22 +35,21 @@ class TunedStep:
         self._sequences = [
             at for at, slot in enumerate(inputs) if isinstance(slot.spec, SequenceSpec)
         ]
-        first = graph_of(calls[0])
-        self._seeded = first if draws.is_seeded(first) else None
-        # By whether they take slices: the compiled copies that no thread has borrowed.
-        self._compiled: dict[bool, list[FusedGraphs]] = {False: [], True: []}
+        self._gives_dataset = any(isinstance(s.spec, SequenceSpec) for s in outputs)
+        graphs = list(map(graph_of, calls))
+        self._reads_once = bool(self._sequences) and all(map(reduces_once, graphs))
+        self._seeded = graphs[0] if draws.is_seeded(graphs[0]) else None
+        # The compiled copies that no thread has borrowed.
+        self._compiled: dict[Form, list[FusedGraphs]] = {}
 
-    def __call__(self, values: list[tf.Tensor], runner: Runner) -> Sequence[tf.Tensor]:
-        given = [at for at in self._sequences if isinstance(values[at], SlicedBatches)]
-        sliced = bool(given) and given == self._sequences
-        for at in given:  # A function takes all of its datasets in the same form.
-            values[at] = values[at].packed() if sliced else values[at].as_dataset()
-        idle = self._compiled[sliced]
+    def __call__(self, values: list[Value], runner: Runner) -> Sequence[Value]:
+        form, values = self._prepared(values, runner)
+        idle = self._compiled.setdefault(form, [])
         if not self._seeded:
             if not idle:
                 with building.alone():
                     if not idle:  # Another thread may have compiled it meanwhile.
-                        idle.append(FusedGraphs(*self._parts, sliced))
+                        idle.append(FusedGraphs(*self._parts, form))
             return idle[0](values, 0)
 
         # A copy's counters of seeded draws serve one thread at a time.
@@ -53,8 +57,46 @@ class TunedStep:
             fused = idle.pop()
         except IndexError:
             with building.alone():
-                fused = FusedGraphs(*self._parts, sliced)
+                fused = FusedGraphs(*self._parts, form)
         try:
             return fused(values, runner.draw(self._seeded))
         finally:
             idle.append(fused)
+
+    def _prepared(self, values: list[Value], runner: Runner) -> tuple[Form, list[Value]]:
+        """Choose the form of this call, and return it with the function's inputs."""
+        given = [values[at] for at in self._sequences]
+        slices = [data for data in given if isinstance(data, SlicedBatches)]
+        in_line = runner.has_own_core and inline.is_available()
+        form = Form(inline=in_line and not self._gives_dataset)
+        if slices:
+            form = form._replace(sliced=True, maps=slices[0].maps)
+        if given and (reason := self._why_not_sliced(given, form)):
+            form = Form()
+            for at, data in zip(self._sequences, given, strict=True):
+                if isinstance(data, SlicedBatches | Unsliced):
+                    values[at] = data.as_dataset()
+            runner.paths.add(f"data read by tf.data, because {reason}")
+        elif given:
+            runner.paths.add("data read as slices of tensors")
+            for at, data in zip(self._sequences[::-1], slices[::-1], strict=True):
+                values[at : at + 1] = data.parts()
+        threads = "the client's own thread" if form.inline else "TensorFlow's threads"
+        runner.paths.add(f"graphs compiled, and run on {threads}")
+        return form, values
+
+    def _why_not_sliced(self, given: Sequence[object], form: Form) -> str | None:
+        """A function takes all of its datasets as slices, or none."""
+        for data in given:
+            if isinstance(data, Unsliced):
+                return data.reason
+            if not isinstance(data, SlicedBatches):
+                return "the computation does more with it than reduce it in one graph"
+            if data.shuffles and not self._reads_once:
+                return "it shuffles, and the computation makes several passes over data"
+            if data.maps and len(given) > 1:
+                return "it has a map, and the computation reads several datasets"
+        if form.maps and form not in self._compiled:
+            if len(self._compiled) >= _MOST_FORMS:
+                return "too many clients have maps with different code"
+        return None
