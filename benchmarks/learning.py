@@ -1,4 +1,4 @@
-"""TFF's learning processes, on data as a benchmark gives it and as tutorials write it."""
+"""TFF's learning processes, on plain batches and on data as tutorials write it."""
 
 from __future__ import annotations
 
@@ -49,7 +49,9 @@ def texts(clients: int, number: int) -> list[tf.data.Dataset]:
     """From 50 to 150 random lines for each client, to predict each next word."""
 
     def to_pair(batch: Any) -> Any:
-        return collections.OrderedDict(x=batch["words"][:, :-1], y=batch["words"][:, 1:])
+        return collections.OrderedDict(
+            x=batch["words"][:, :-1], y=batch["words"][:, 1:]
+        )
 
     rng = np.random.default_rng(number)
     return [
@@ -168,7 +170,10 @@ class Work:
                 for batch in batches:
                     step(*batch.values())
                 rows = sum(len(batch["y"]) for batch in batches)
-                total, count = total + rows * _change(first, model.weights), count + rows
+                total, count = (
+                    total + rows * _change(first, model.weights),
+                    count + rows,
+                )
             return total / count
 
         return run

@@ -13,7 +13,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg.executor import building, datasets, program
-from tff_secagg.executor.tuned import direct, fused
+from tff_secagg.executor.tuned import fused
 from tff_secagg.runtime import compiled, threads
 
 local = tff.tensorflow.computation
@@ -36,7 +36,7 @@ def seen(monkeypatch):
 
     monkeypatch.setattr(compiled, "_cache", {})
     watch(program, "run_reference")
-    watch(direct, "call")
+    watch(fused.FusedGraphs, "__call__")
     watch(fused, "_join")
     watch(datasets, "serialize")
     return results
@@ -64,7 +64,7 @@ def three_graphs(ids):
 def test_a_clients_graphs_are_one_function_compiled_once(seen):
     with sa.simulate():
         assert [three_graphs([2, 3, 4]) for _ in range(2)] == [23, 23]
-    assert (len(seen["_join"]), len(seen["call"])) == (1, 6)
+    assert (len(seen["_join"]), len(seen["__call__"])) == (1, 6)
     assert seen["run_reference"] == seen["serialize"] == []
     ops = {node.op for node in ops_in(seen)}
     assert "While" in ops
@@ -74,7 +74,7 @@ def test_a_clients_graphs_are_one_function_compiled_once(seen):
 def test_the_reference_path_runs_each_graph_alone(seen):
     with sa.simulate(optimize=False):
         assert three_graphs([2, 3, 4]) == 23
-    assert seen["call"] == []
+    assert seen["__call__"] == []
     assert (len(seen["run_reference"]), len(seen["serialize"])) == (9, 3)
 
 
@@ -85,7 +85,7 @@ def test_seeded_draws_share_a_function_between_clients(seen):
     )
     with sa.simulate():
         run([0] * 20)
-    assert (seen["run_reference"], len(seen["call"])) == ([], 20)
+    assert (seen["run_reference"], len(seen["__call__"])) == ([], 20)
     assert len(seen["_join"]) <= threads._cores()
     assert "StatelessRandomUniformInt" in {node.op for node in ops_in(seen)}
 

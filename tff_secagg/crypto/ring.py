@@ -235,7 +235,7 @@ class SplitRing(Ring):
         out_low, fits = out[: low.nbytes].view("<u4"), True
         for where, values, largest in runs:
             parts = low[where], high[where], out_low[where]
-            if kernels := kernels_for(values, part_of=self.length):
+            if kernels := kernels_for(low, values, part_of=self.length):
                 limit = np.uint64(min(largest, _LARGEST[values.dtype.kind]))
                 fits &= kernels.split_minus(values, limit, *parts)
             else:

@@ -77,7 +77,7 @@ class Program:
     def run(self, values: Values, runner: Runner) -> None:
         """Add the results to ``values``."""
         try:
-            with tf.device("CPU:0"):
+            with tensors.on_cpu():
                 for step, inputs, outputs in self._steps:
                     results = step([values[slot] for slot in inputs], runner)
                     values.update(zip(outputs, results, strict=True))

@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import numpy as np
@@ -32,19 +33,29 @@ Array: TypeAlias = NDArray[np.generic]
 # the upload. Everything else takes tensors.
 Value: TypeAlias = tf.Tensor | Array | np.generic | bytes
 
+CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+_VIEW_OF_TENSOR = EagerTensor._numpy_internal
 _VERSION = b"\x01"
 _HEADER = struct.Struct("<BBQ")
 # TensorFlow takes over an array without a copy if it starts at a multiple of 64 bytes.
 _ALIGNMENT, _WORTH_ALIGNING = 64, 1 << 16
 
 
+def on_cpu() -> AbstractContextManager[object]:
+    """Return a scope in which eager ops run on the first CPU."""
+    if context.context().device_name == CPU:  # Entering one takes as long as ten ops.
+        return nullcontext()
+    scope: AbstractContextManager[object] = tf.device(CPU)
+    return scope
+
+
 def as_array(value: Value) -> Array:
     """View a value without copying it. The view must not be written to."""
-    if type(value) is EagerTensor:
-        value = value._numpy()
-    if type(value) is bytes:  # NumPy's own string type would drop trailing zeros.
-        return np.asarray(value, object)
-    return np.asarray(value)
+    own = _VIEW_OF_TENSOR(value) if type(value) is EagerTensor else value
+    if type(own) is bytes:  # NumPy's own string type would drop trailing zeros.
+        return np.asarray(own, object)
+    return np.asarray(own)
 
 
 def as_tensor(value: object, spec: TensorSpec) -> tf.Tensor:
@@ -86,18 +97,18 @@ def encode(values: Sequence[Value]) -> bytes:
 
 def sizes(values: Sequence[Value]) -> list[tuple[int, int]]:
     """Return each tensor's number of values and of encoded bytes."""
-    counts = [1 if _is_dataset(value) else as_array(value).size for value in values]
+    counts = [1 if is_dataset(value) else as_array(value).size for value in values]
     return [(n, sum(map(len, _parts(v)))) for n, v in zip(counts, values, strict=True)]
 
 
-def _is_dataset(value: Value) -> bool:
-    return type(value) is EagerTensor and value.dtype is tf.variant
+def is_dataset(value: Value) -> bool:
+    return getattr(value, "dtype", None) is tf.variant
 
 
 def _parts(value: Value) -> list[bytes | memoryview]:
     content: bytes | memoryview
     shape: tuple[int, ...] = ()
-    if _is_dataset(value):
+    if is_dataset(value):
         dtype, content = tf.variant.as_datatype_enum, datasets.serialize(value)
     else:
         array = as_array(value)

@@ -19,6 +19,7 @@ import numpy as np
 from tff_secagg.crypto import noise
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.streams import Purpose, Streams
+from tff_secagg.frontend.client_data import dataset_of
 from tff_secagg.runtime.round_context import Roster
 from tff_secagg.support import limits
 from tff_secagg.support.checks import whole_number
@@ -196,8 +197,8 @@ def population_of(clients: Clients, size: int | None) -> Population | None:
         return clients
     if hasattr(clients, "client_ids"):
         named: tff.simulation.datasets.ClientData = clients
-        make, ids = named.create_tf_dataset_for_client, list(named.client_ids)
-        return Population(ids, size, lambda _, at: make(ids[at]))
+        ids = list(named.client_ids)
+        return Population(ids, size, lambda _, at: dataset_of(named, ids[at]))
     if isinstance(clients, Sequence | np.ndarray):
         lazy = not isinstance(clients, list | tuple)
         return Population(range(len(clients)), size, lambda _, at: clients[at], lazy)

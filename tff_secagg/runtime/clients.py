@@ -15,13 +15,17 @@ that is ahead therefore leaves its plain values in a short queue until they are 
 
 from __future__ import annotations
 
+import concurrent.futures
+import itertools
+import math
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from tff_secagg.bridge import process_wide
@@ -32,22 +36,32 @@ from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tuned.fused_encoding import with_fused_encoding
 from tff_secagg.executor.tuned.stacked import NotStackable, StackedGraphs
 from tff_secagg.network import ClientGroup, GroupResult, Report
-from tff_secagg.plan.nodes import Call
+from tff_secagg.plan.nodes import Call, TensorSpec
 from tff_secagg.plan.stages import Stage
-from tff_secagg.runtime import plain, vectorised_clients
-from tff_secagg.runtime.turn import Shape, SharedStageData, StageInputs, Turn, Vanished
+from tff_secagg.runtime import plain
+from tff_secagg.runtime.threads import threads_of_caller
+from tff_secagg.runtime.turn import (
+    Shape,
+    SharedStageData,
+    StageInputs,
+    Turn,
+    Upload,
+    Vanished,
+)
+from tff_secagg.runtime.vectorised_clients import group_size, take_turns
 
 Kept: TypeAlias = dict[int, list[tf.Tensor]]  # By client, in the order of `Stage.kept`.
 
 # How many turns a thread may run ahead of the slowest. It bounds the queue in memory.
 _LOOKAHEAD = 4
+_MOST_TOGETHER = 32  # More would gain little, and keep a thread from stopping.
 
 
 class _PlainUpload(NamedTuple):
     """What a client sent in the clear, in the order of `Stage.sent_plain`."""
 
     client: Runner
-    values: list[tf.Tensor]
+    values: list[tensors.Value]
 
 
 @dataclass
@@ -59,12 +73,14 @@ class Outcome:
         partials: The servers' partial sums, for each group.
         plain_sizes: The values and bytes of each tensor that a client sent in the
             clear.
+        paths: For each way of running, the number of clients that took it.
         nested_reports: Those of the computations that lazy sequences called.
     """
 
     plain: list[plain.State]
     partials: list[GroupResult] = field(default_factory=list)
     plain_sizes: list[tuple[int, int]] = field(default_factory=list)
+    paths: Counter[str] = field(default_factory=Counter)
     nested_reports: list[Report] = field(default_factory=list)
 
 
@@ -96,6 +112,19 @@ class ClientStage:
                 calls = with_attack_points(self.stage.client_calls)
                 self._attackers_program = Program(calls, self._wanted, self._optimize)
         return self._attackers_program
+
+    def choose_path(self, inputs: StageInputs) -> tuple[StackedGraphs | None, int]:
+        """Return any graphs for vectorised clients, and how many upload at once."""
+        if not (self._optimize and self.stage.summed) or inputs.watched:
+            return None, 1
+        if inputs.vectorised and (graphs := self.stacked()):
+            return graphs, group_size(graphs.size)
+        values = 0
+        for spec in (slot.spec for slot in self._wanted):
+            if not isinstance(spec, TensorSpec) or spec.known_shape is None:
+                return None, 1
+            values += math.prod(spec.known_shape)
+        return None, min(group_size(values), _MOST_TOGETHER)
 
     def stacked(self) -> StackedGraphs | None:
         """Return the graphs for vectorised clients, if this stage allows them."""
@@ -142,16 +171,15 @@ class ClientStage:
         if len(groups) == 1:
             run.work(0, groups[0])
         else:
-            with ThreadPoolExecutor(len(groups), "tff_secagg") as pool:
-                try:
-                    futures = [
-                        pool.submit(run.work, thread, group)
-                        for thread, group in enumerate(groups)
-                    ]
-                    for future in futures:
-                        future.result()
-                finally:
-                    run.stop()  # After an error or Ctrl-C, the other threads end too.
+            pool, futures = threads_of_caller(len(groups)), []
+            try:
+                for thread, group in enumerate(groups):
+                    futures.append(pool.submit(run.work, thread, group))
+                for future in futures:
+                    future.result()
+            finally:
+                run.stop()  # After an error or Ctrl-C, the other threads end too.
+                concurrent.futures.wait(futures)
         run.outcome.partials = [group.finish() for group in groups]
         for _, reports in sorted(run.stage_data.nested_reports.items()):
             run.outcome.nested_reports += reports
@@ -194,74 +222,87 @@ class _Run:
 
     def work(self, thread: int, group: ClientGroup) -> None:
         """Run the clients that `deal` gave to one thread."""
-        indices = range(thread, len(self._clients), self._threads)
         try:
-            vectorised = self.stage_data.inputs.vectorised
-            if vectorised and (graphs := self._compiled.stacked()):
-                self._many_at_once(graphs, indices, group)
-            else:
-                self._one_by_one(indices, group)
+            with tensors.on_cpu():
+                self._work(range(thread, len(self._clients), self._threads), group)
         except BaseException:
             self.stop()
             raise
 
-    def _many_at_once(
-        self, graphs: StackedGraphs, indices: range, group: ClientGroup
-    ) -> None:
-        size = vectorised_clients.group_size(graphs)
+    def _work(self, indices: range, group: ClientGroup) -> None:
+        graphs, size = self._compiled.choose_path(self.stage_data.inputs)
         for start in range(0, len(indices), size):
             if self._stopped:
                 return
             some = indices[start : start + size]
-            stack = [self._clients[index] for index in some]
-            if not vectorised_clients.take_turns(graphs, self.stage_data, stack, group):
-                self._one_by_one(some, group)
-
-    def _one_by_one(self, indices: range, group: ClientGroup) -> None:
-        for index in indices:
-            if self._stopped:
-                return
-            upload = self._take_turn(self._clients[index], group)
+            clients = [self._clients[index] for index in some]
+            present = list(filter(group.present, clients))
+            if graphs and take_turns(graphs, self.stage_data, present, group):
+                self._count_paths(["clients vectorised"] * len(present))
+                continue
+            uploads = self._take_turns(present, group)
             if self._stage.plain:
-                self._fold_in_order(index, upload)
+                pairs = zip(some, map(uploads.get, clients), strict=True)
+                self._fold_in_order(dict(pairs), _LOOKAHEAD * size)
 
-    def _take_turn(self, client: int, group: ClientGroup) -> _PlainUpload | None:
-        """Return what the client sent in the clear, or None if it does not count."""
-        if not group.present(client):
-            return None
-        turn = Turn.begin(
-            self.stage_data, client, group, self._restored.get(client, ())
-        )
+    def _take_turns(
+        self, clients: Sequence[int], group: ClientGroup
+    ) -> dict[int, _PlainUpload]:
+        """Return what each client that counts has sent in the clear."""
+        worked = (self._work_of(client, group) for client in clients)
+        ready = [upload for upload in worked if upload is not None]
+        if len(ready) > 1:
+            columns = zip(*(upload.summed for upload in ready), strict=True)
+            senders = [upload.turn.client for upload in ready]
+            counts = group.upload_many(senders, list(map(np.array, columns)))
+        else:
+            counts = [group.upload(u.turn.client, u.summed, u.cheat) for u in ready]
+
+        uploads = {}
+        for upload in itertools.compress(ready, counts):
+            turn = upload.turn
+            if upload.plain and not self.outcome.plain_sizes:
+                self.outcome.plain_sizes = tensors.sizes(upload.plain)
+            if self._stage.kept:
+                self.kept[turn.client] = list(map(tensors.to_tensor, upload.kept))
+            uploads[turn.client] = _PlainUpload(turn, upload.plain)
+        self._count_paths(path for upload in ready for path in upload.turn.paths)
+        return uploads
+
+    def _work_of(self, client: int, group: ClientGroup) -> Upload | None:
+        """Take a client as far as its secure upload, unless it vanishes before."""
+        restored = self._restored.get(client, ())
+        turn = Turn.begin(self.stage_data, client, group, restored)
         program = self._compiled.program
         if client in self.stage_data.inputs.attackers:
             program = self._compiled.attackers_program()
         try:
             turn.download()
             turn.work(program)
-            sent = turn.upload()
+            return turn.finish()
         except Vanished:
             return None
-        if sent is None:
-            return None
-        if sent and not self.outcome.plain_sizes:
-            self.outcome.plain_sizes = tensors.sizes(sent)
-        if self._stage.kept:
-            kept = turn.read(self._stage.kept)
-            self.kept[client] = list(map(tensors.to_tensor, kept))
-        turn.values.clear()  # The turn may wait in the queue, but its tensors need not.
-        return _PlainUpload(turn, sent)
 
-    def _fold_in_order(self, index: int, upload: _PlainUpload | None) -> None:
-        """Queue an upload, fold in all that are due, and wait if too far ahead."""
-        ahead = _LOOKAHEAD * self._threads
+    def _count_paths(self, paths: Iterable[str]) -> None:
         with self._progress:
-            self._waiting[index] = upload
+            self.outcome.paths.update(paths)
+
+    def _fold_in_order(
+        self, uploads: dict[int, _PlainUpload | None], lead: int
+    ) -> None:
+        """Queue uploads by index, and fold in all that are due.
+
+        Then wait until this thread is no more than ``lead`` turns ahead.
+        """
+        too_far = max(uploads) - lead * self._threads
+        with self._progress:
+            self._waiting.update(uploads)
             while self._due in self._waiting:
                 if (due := self._waiting.pop(self._due)) is not None:
                     self._fold(due)
                 self._due += 1
             self._progress.notify_all()
-            self._progress.wait_for(lambda: self._stopped or index < self._due + ahead)
+            self._progress.wait_for(lambda: self._stopped or self._due > too_far)
 
     def _fold(self, upload: _PlainUpload) -> None:
         """Give each plain aggregation its part of one client's values."""

@@ -9,6 +9,7 @@ contributed go on to the next stage.
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -161,7 +162,7 @@ class Invocation:
             own_cores=fills_the_cores(len(self._roster.ids)),
         )
         sent = [self._values[slot.id] for slot in stage.broadcast]
-        if any(tensor.dtype == tf.variant for tensor in sent):
+        if any(map(tensors.is_dataset, sent)):
             inputs = replace(inputs, checksum=Broadcast(encode(sent)).checksum)
         shapes = [spec.smallest_shape for spec in specs]
         if self.remaining and any(spec.known_shape is None for spec in specs):
@@ -170,10 +171,10 @@ class Invocation:
         segments = secure_terms.segments(stage, self._values, shapes)
         attack = self._settings.attack
         watched = self._settings.in_order or attack is not None
-        vectorised = (
-            len(self.remaining) >= vectorised_clients.FEWEST_CLIENTS and not watched
+        vectorised = len(self.remaining) >= vectorised_clients.FEWEST_CLIENTS
+        inputs = replace(
+            inputs, segments=segments, watched=watched, vectorised=vectorised
         )
-        inputs = replace(inputs, segments=segments, vectorised=vectorised)
         if attack is None:
             return inputs
         raw = raw_targets(self._compiled.plan, self._compiled.stages, attack)
@@ -258,6 +259,10 @@ def _described(
         f"{node.intrinsic.value}({', '.join(name for name, _ in node.sent)})"
         for node in stage.plain
     )
+    paths = sum((outcome.paths for outcome in outcomes), Counter[str]())
     return replace(
-        report, traffic=report.traffic._with_tensors(rows), plain_aggregations=plain
+        report,
+        traffic=report.traffic._with_tensors(rows),
+        plain_aggregations=plain,
+        paths=dict(sorted(paths.items())),
     )

@@ -17,8 +17,11 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import tensorflow as tf
 
 from tff_secagg.errors import InputError
@@ -41,6 +44,20 @@ _HEAVY_VALUES = 1 << 17
 _VALUES_FOR_A_BATCH, _VALUES_FOR_A_FEATURE = 1 << 15, 8
 # Ops whose work does not follow from the size of a graph's inputs and outputs.
 _LOOP_OPS = {"While", "StatelessWhile", "Enter"}
+
+
+_callers = threading.local()
+
+
+def threads_of_caller(count: int) -> ThreadPoolExecutor:
+    """Return a pool that has room for ``count`` tasks, and serves this thread alone.
+
+    It outlives the call, since TensorFlow's kernels keep caches for each thread.
+    """
+    if getattr(_callers, "count", 0) < count:
+        _callers.count, _callers.pool = count, ThreadPoolExecutor(count, "tff_secagg")
+    pool: ThreadPoolExecutor = _callers.pool
+    return pool
 
 
 def fills_the_cores(clients: int) -> bool:
@@ -118,7 +135,7 @@ def _actual(value: tf.Tensor | SlicedBatches | Unsliced) -> float:
     if isinstance(value, SlicedBatches):
         starts, ends = value.bounds.T
         rows = int((ends - starts).sum())
-        features = rows * sum(math.prod(leaf.shape[1:]) for leaf in value.whole)
+        features = rows * sum(math.prod(np.shape(one)[1:]) for one in value.whole)
         return len(starts) * _VALUES_FOR_A_BATCH + features * _VALUES_FOR_A_FEATURE
     if isinstance(value, Unsliced) or value.dtype == tf.variant:
         return math.inf  # Any other dataset may be of any length.

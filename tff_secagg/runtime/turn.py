@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -23,7 +23,7 @@ from tff_secagg.errors import ExecutionError, InputError
 from tff_secagg.executor import building, tensors
 from tff_secagg.executor.program import Program, Values
 from tff_secagg.executor.runner import Runner
-from tff_secagg.executor.tensors import Array
+from tff_secagg.executor.tensors import Array, Value
 from tff_secagg.frontend.arguments import ClientValues
 from tff_secagg.network import ClientGroup, Report
 from tff_secagg.network.attack import Attack
@@ -32,6 +32,7 @@ from tff_secagg.plan.operations import Slices
 from tff_secagg.plan.stages import Stage
 from tff_secagg.protocols import Segment
 from tff_secagg.protocols.binding import Broadcast
+from tff_secagg.protocols.parties import Cheat
 from tff_secagg.protocols.wire import BROADCAST
 from tff_secagg.runtime import slices
 from tff_secagg.runtime.attackers import tamper, tamper_integers
@@ -62,7 +63,8 @@ class StageInputs:
         attackers: The positions of the clients that follow ``attack``.
         raw_targets: The secure inputs that those change as raw integers.
         own_cores: Whether each client's graphs keep to one core.
-        vectorised: Whether clients may take their turns many at once.
+        watched: Whether hooks, a transcript or an attack need one client at a time.
+        vectorised: Whether the cohort is large enough for vectorised clients.
     """
 
     call: int
@@ -78,6 +80,7 @@ class StageInputs:
     attackers: Collection[int] = ()
     raw_targets: Collection[Slot] = ()
     own_cores: bool = False
+    watched: bool = False
     vectorised: bool = False
 
 
@@ -109,6 +112,22 @@ class SharedStageData:
             yield
         if reports:
             self.nested_reports[client, argument] = reports
+
+
+class Upload(NamedTuple):
+    """A client whose work is done.
+
+    Attributes:
+        plain: What arrived of its values in the clear, as in `Stage.sent_plain`.
+        summed: What it is about to send to the secure sum.
+        kept: What it keeps if it counts.
+    """
+
+    turn: Turn
+    plain: list[Value]
+    summed: list[Array]
+    cheat: Cheat | None
+    kept: list[Value]
 
 
 @dataclass(kw_only=True)
@@ -155,21 +174,20 @@ class Turn(Runner):
     def work(self, program: Program) -> None:
         program.run(self.values, self)
 
-    def upload(self) -> list[tf.Tensor] | None:
-        """Return what arrived in the clear, or None if the client does not count."""
-        assert self.group is not None
+    def finish(self) -> Upload:
+        """Send the values that go in the clear, and return those for the secure sum."""
         stage, inputs = self.stage_data.stage, self.stage_data.inputs
         slots = [slot for _, slot in stage.sent_plain]
         plain = self._carry("plain", self.read(slots), slots, up=True)
-        summed = [tensors.as_array(tensor) for tensor in self.read(stage.summed)]
+        summed = list(map(tensors.as_array, self.read(stage.summed)))
         if inputs.shapes_from is not None:
             self._check_shapes([array.shape for array in summed])
         cheat = None
         if inputs.attack is not None and self.client in inputs.attackers:
             summed, cheat = self._attacked(inputs.attack, summed), inputs.attack._cheat
-        if not self.group.upload(self.client, summed, cheat):
-            return None
-        return plain
+        kept = self.read(stage.kept)
+        self.values.clear()  # The turn may wait for others, but its tensors need not.
+        return Upload(self, plain, summed, cheat, kept)
 
     def _attacked(self, attack: Attack, summed: list[Array]) -> list[Array]:
         inputs, slots = self.stage_data.inputs, self.stage_data.stage.summed

@@ -24,8 +24,9 @@ _VALUES_AT_ONCE = 1 << 17  # Few enough to stay in the processor's cache.
 _MOST_AT_ONCE = 1024
 
 
-def group_size(graphs: StackedGraphs) -> int:
-    return min(_VALUES_AT_ONCE // max(graphs.size, 1), _MOST_AT_ONCE)
+def group_size(values: int) -> int:
+    """Return how many clients, with so many values each, to handle at once."""
+    return max(1, min(_VALUES_AT_ONCE // max(values, 1), _MOST_AT_ONCE))
 
 
 def take_turns(
@@ -34,25 +35,23 @@ def take_turns(
     clients: Sequence[int],
     group: ClientGroup,
 ) -> bool:
-    """Run a group of clients.
+    """Run a group of clients that are all present.
 
     Returns:
         False if a graph failed. Nothing was sent then, and the clients must take their
         turns one by one, so that the error names one.
     """
     stage, inputs = stage_data.stage, stage_data.inputs
-    present = [client for client in clients if group.present(client)]
-    if not present:
+    if not clients:
         return True
     shared = [inputs.server[slot.id] for slot in graphs.shared]
     try:
-        with tf.device("CPU:0"):
-            stacks = graphs(_loaded(graphs, stage_data, present), shared)
+        stacks = graphs(_loaded(graphs, stage_data, clients), shared)
     except tf.errors.OpError:
         return False
     if stage.broadcast:
-        group.broadcast_many(present, stage_data.encoded)
-    group.upload_many(present, [as_array(stack) for stack in stacks])
+        group.broadcast_many(clients, stage_data.encoded)
+    group.upload_many(clients, [as_array(stack) for stack in stacks])
     return True
 
 

@@ -85,7 +85,9 @@ def of_arrays(batches: Sequence[Sequence[Array]], spec: SequenceSpec) -> SlicedB
 
 
 def of_dataset(
-    dataset: tf.data.Dataset, order: tuple[int, ...], as_dataset: Callable[[], tf.Tensor]
+    dataset: tf.data.Dataset,
+    order: tuple[int, ...],
+    as_dataset: Callable[[], tf.Tensor],
 ) -> SlicedBatches:
     """Take a dataset apart. The loop's k-th component is the dataset's ``order[k]``."""
     pipeline = pipeline_of(dataset)

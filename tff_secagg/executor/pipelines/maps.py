@@ -139,7 +139,9 @@ def _shared_form(entry: FunctionDef, callees: Sequence[FunctionDef]) -> Map:
         if definition and definition.is_stateful and node.op not in _HARMLESS_OPS:
             raise NeedsTfData(f"its map has state, in the op {node.op}")
     signature = entry.signature
-    if any(arg.type in _OPAQUE for arg in (*signature.input_arg, *signature.output_arg)):
+    if any(
+        arg.type in _OPAQUE for arg in (*signature.input_arg, *signature.output_arg)
+    ):
         raise NeedsTfData("its map takes or gives more than plain tensors")
 
     for function in functions:

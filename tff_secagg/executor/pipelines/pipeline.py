@@ -113,7 +113,7 @@ class Pipeline:
         """A negative count repeats for ever."""
         if not times or not self.length:
             return self.take(0)
-        if self.repeats_shuffle:  # Its seeds would depend on how TensorFlow looks ahead.
+        if self.repeats_shuffle:  # Its seeds depend on how TensorFlow looks ahead.
             raise NeedsTfData("it repeats a shuffle that was repeated already")
 
         def choose(count: int, _: int) -> Elements:

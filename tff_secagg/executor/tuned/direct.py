@@ -16,9 +16,8 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core
 
 from tff_secagg.executor import arithmetic
-from tff_secagg.executor.tensors import Value, to_tensor
+from tff_secagg.executor.tensors import CPU, Value, to_tensor
 
-CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 _CONFIG = arithmetic.configuration().SerializeToString()
 # Not the single-threaded executor: it blocks a pool thread while a nested function
 # waits for one, which deadlocks when several clients run at once.

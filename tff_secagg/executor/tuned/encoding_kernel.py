@@ -11,6 +11,8 @@ library, as it does for NaN and for casts that overflow, the kernel gives up.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +24,7 @@ from tff_secagg.crypto.compiled import Array
 from tff_secagg.crypto.kernels import kernel
 from tff_secagg.executor.protos import INT64
 from tff_secagg.executor.tuned.encoding_ops import EncodingOp
+from tff_secagg.plan.nodes import DType
 
 _MULTIPLY, _ADD, _CLIP, _ROUND, _TRUNCATE, _BITS, _ADD_INTEGER, _CLIP_INTEGER = range(8)
 _TILE = 1024  # Values that stay in the first-level cache together.
@@ -36,19 +39,29 @@ class _Instruction(NamedTuple):
 
 
 def run(
-    ops: Sequence[EncodingOp],
-    operands: Sequence[list[float]],
-    source: Array,
-    result: Array,
+    ops: tuple[EncodingOp, ...], scalars: Sequence[Array], source: Array, result: Array
 ) -> bool:
     """Fill ``result``, or return False where TensorFlow's own rules must decide."""
+    tables = _tables(ops, tuple([(one.tobytes(), one.dtype) for one in scalars]))
+    if tables is None:
+        return False
+    return bool(_apply(*tables, float(np.finfo(source.dtype).tiny), source, result))
+
+
+@functools.lru_cache(64)  # The scalars are mostly the server's, and the same for all.
+def _tables(
+    ops: tuple[EncodingOp, ...], scalars: tuple[tuple[bytes, DType], ...]
+) -> tuple[Array, Array, Array] | None:
+    """Return each instruction's code and operands, or None if there is no kernel."""
+    remaining = (np.frombuffer(*scalar).item() for scalar in scalars)
     # Operands go in two tables, since a float64 cannot hold every int64.
     codes, floats, integers = [], [], []
-    for op, scalars in zip(ops, operands, strict=True):
+    for op in ops:
+        operands = list(itertools.islice(remaining, op.scalars))
         if op.name == "Cast" and op.gives != INT64:
             continue  # A tile holds float64 from the start.
-        if (instruction := _instruction(op, scalars)) is None:
-            return False
+        if (instruction := _instruction(op, operands)) is None:
+            return None
         codes.append(instruction.code)
         if op.takes == INT64:
             floats.append((0.0, 0.0))
@@ -56,9 +69,7 @@ def run(
         else:
             floats.append((instruction.first, instruction.second))
             integers.append((0, 0))
-    tables = np.array(codes), np.array(floats, np.float64), np.array(integers, np.int64)
-    tiny = float(np.finfo(source.dtype).tiny)
-    return bool(_apply(*tables, tiny, source, result))
+    return np.array(codes), np.array(floats, np.float64), np.array(integers, np.int64)
 
 
 def _instruction(op: EncodingOp, scalars: list[float]) -> _Instruction | None:

@@ -92,7 +92,12 @@ def _join(
         if draws.is_seeded(graph):
             graph = draws.counted(graph, own_name)
         own = functions.to_functions(
-            graph, list(call.inputs), list(call.outputs), own_name, form.sliced, form.maps
+            graph,
+            list(call.inputs),
+            list(call.outputs),
+            own_name,
+            form.sliced,
+            form.maps,
         )
         # TFF promises each graph a session token of its own.
         suffix = protos.constant(f"{node}/suffix", f"-{number}", tf.string)

@@ -42,18 +42,19 @@ class FusedEncoding:
     def __call__(self, values: Sequence[Value]) -> Value:
         """Return the integers, as a NumPy array if the kernel made them."""
         tensor, *scalars = values
-        remaining = iter(scalars)
-        operands = [list(itertools.islice(remaining, op.scalars)) for op in self.ops]
         source = as_array(tensor)
         result = np.empty(source.size, np.int64)
         if kernels_for(result):
             from tff_secagg.executor.tuned import encoding_kernel  # Loads numba.
 
-            numbers = [[as_array(one).item() for one in own] for own in operands]
+            numbers = list(map(as_array, scalars))
             if encoding_kernel.run(self.ops, numbers, source.reshape(-1), result):
                 return result.reshape(source.shape)
-        for op, own in zip(self.ops, operands, strict=True):
-            tensor = op.in_tensorflow([to_tensor(one) for one in (tensor, *own)])
+        tensor, remaining = to_tensor(tensor), map(to_tensor, scalars)
+        for op in self.ops:
+            tensor = op.in_tensorflow(
+                [tensor, *itertools.islice(remaining, op.scalars)]
+            )
         return tensor
 
 

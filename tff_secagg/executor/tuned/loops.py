@@ -201,7 +201,9 @@ def _mapping(function: FunctionDef, components: int) -> _Reader:
     nodes, batch = reader.reading
     constants = _numbered("constant", dtypes[components:])
     call = protos.call_node("mapped", function, [*batch, *constants])
-    results = [f"mapped:output:{at}" for at in range(len(function.signature.output_arg))]
+    results = [
+        f"mapped:output:{at}" for at in range(len(function.signature.output_arg))
+    ]
     return reader._replace(reading=_Fragment([*nodes, call], results))
 
 

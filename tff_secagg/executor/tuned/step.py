@@ -63,7 +63,9 @@ class TunedStep:
         finally:
             idle.append(fused)
 
-    def _prepared(self, values: list[Value], runner: Runner) -> tuple[Form, list[Value]]:
+    def _prepared(
+        self, values: list[Value], runner: Runner
+    ) -> tuple[Form, list[Value]]:
         """Choose the form of this call, and return it with the function's inputs."""
         given = [values[at] for at in self._sequences]
         slices = [data for data in given if isinstance(data, SlicedBatches)]
@@ -96,7 +98,7 @@ class TunedStep:
                 return "it shuffles, and the computation makes several passes over data"
             if data.maps and len(given) > 1:
                 return "it has a map, and the computation reads several datasets"
-        if form.maps and form not in self._compiled:
-            if len(self._compiled) >= _MOST_FORMS:
-                return "too many clients have maps with different code"
+        is_full = len(self._compiled) >= _MOST_FORMS
+        if form.maps and is_full and form not in self._compiled:
+            return "too many clients have maps with different code"
         return None

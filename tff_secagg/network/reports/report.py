@@ -63,6 +63,8 @@ class Report:
             "rejected", "lost" if a message that it needed was lost or refused, or
             "aborted" if the round ended before the uploads.
         timeline: The simulated phases, or None without a ``Network``.
+        paths: How ``simulate`` ran the clients, and why any missed a fast path. Each
+            sentence has the number of clients, in the stage where it held for most.
 
     Example:
         >>> import tff_secagg as sa
@@ -85,6 +87,7 @@ class Report:
     late: tuple[int, ...] = ()
     absent: Mapping[int, Absence] = dataclasses.field(default_factory=dict)
     timeline: Timeline | None = None
+    paths: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         store(self, contributors=tuple(map(_shared_position, self.contributors)))
@@ -142,6 +145,7 @@ class Report:
             late=_union(report.late for report in reports),
             absent=dict(sorted(item for r in reports for item in r.absent.items())),
             timeline=Timeline(phases) if timelines else None,
+            paths=dict(sorted(item for r in reports for item in r.paths.items())),
         )
 
     def _table(self) -> tuple[Sequence[str], list[tuple[str, str]]]:
