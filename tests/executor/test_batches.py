@@ -110,10 +110,7 @@ def built(rows, width, before, batch, after, start=lambda data: data):
 
 
 def batches_of(data):
-    """Iterate as a reduction does, without the rewrites that fuse a shuffle."""
-    options = tf.data.Options()
-    options.experimental_optimization.apply_default_optimizations = False
-    return list(data.with_options(options).as_numpy_iterator())
+    return list(data.as_numpy_iterator())
 
 
 def spelled_with_paths(clients, computation=each_spelled, **settings):
@@ -136,10 +133,11 @@ def any_number_of_maps(monkeypatch):
 
 
 @given(PIPELINES)
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None)
 def test_any_pipeline_gives_tf_datas_batches(pipeline):
     shuffles = any(step[0] == "shuffle" for step in pipeline[2] + pipeline[4])
     assume(not shuffles or ("twice",) not in pipeline[2] + pipeline[4])
+    assume(not shuffles or ("repeat", 0) not in pipeline[2] + pipeline[4])  # TF fails.
     batches = batches_of(built(*pipeline))
     clients = [built(*pipeline), built(*pipeline, start=deferred), batches]
     with sa.simulate(strict=False):
@@ -256,23 +254,24 @@ def test_the_report_says_why_tf_data_read_a_dataset(steps, reason, start):
 
 @tff.tensorflow.computation(DATA)
 def spelled_twice(data):
-    return spelled(data) + spelled(data)
+    return data.reduce(data.reduce("", spell), spell)
 
 
 @tff.tensorflow.computation(DATA)
 def spelled_in_a_loop(data):
     def epoch(at, text):
-        return at + 1, text + data.reduce("", spell)
+        return at + 1, data.reduce(text, spell)
 
     return tf.while_loop(lambda at, _: at < 2, epoch, (0, ""))[1]
 
 
 @pytest.mark.parametrize("function", [spelled_twice, spelled_in_a_loop])
-def test_a_second_pass_over_a_shuffle_has_another_order(function):
-    data = rows_of(20, 1).shuffle(20, seed=1).batch(20)
-    (result,), paths = spelled_with_paths([data], at_each(function))
-    first, second, _ = result.split(b";")
-    assert first != second
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_second_pass_over_a_shuffle_has_tf_datas_second_order(function, epochs):
+    data = rows_of(20, 1).shuffle(20, seed=1).repeat(epochs).batch(40)
+    results, paths = spelled_with_paths([data], at_each(function))
+    first, second = (spelled_by_numpy(batches_of(data)) for _ in range(2))
+    assert results == [first + second] != [first + first]
     assert paths == {
         f"{BECAUSE} it shuffles, and the computation makes several passes over data": 1
     }

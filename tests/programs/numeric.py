@@ -17,7 +17,7 @@ import tff_secagg as sa
 from tests.programs import strategies
 from tff_secagg.crypto import compiled as kernels
 from tff_secagg.executor.tuned import fused_encoding
-from tff_secagg.runtime import compiled, vectorised_clients
+from tff_secagg.runtime import compiled, threads, vectorised_clients
 
 
 def _through(dtype):
@@ -76,11 +76,22 @@ ENCODINGS = {
     ),
 }
 LARGEST = 2**50
-FEATURES = frozenset([*STEPS, *ENCODINGS, "vector", "sliced", "listed"])
+# From a dataset and a number of the client's own, to another dataset.
+PIPELINE_STEPS = [
+    lambda data, n: data.shuffle(n + 2, seed=n),
+    lambda data, n: data.repeat(n % 3 + 1),
+    lambda data, n: data.repeat().take(n + 1),
+    lambda data, n: data.skip(n % 2),
+    lambda data, n: data.map(lambda x: x / (n + 3)),
+    lambda data, n: data.map(lambda x: tf.nn.relu(x) - 0.5, num_parallel_calls=2),
+    lambda data, n: data.prefetch(2),
+]
+KINDS = ["vector", "vector", "sliced", "piped", "listed"]
+FEATURES = frozenset([*STEPS, *ENCODINGS, *KINDS])
 
 PROGRAMS = st.fixed_dictionaries(
     {
-        "numeric": st.sampled_from(["vector", "vector", "sliced", "listed"]),
+        "numeric": st.sampled_from(KINDS),
         "size": st.sampled_from([1, 3, 5, 1000, 5000]),
         "clients": st.integers(1, 6),
         "scalar": st.sampled_from([0.0, 0.1, 1.0, 3.7, -2.5, 1e6]),
@@ -146,10 +157,21 @@ def computation(program):
 def arguments(program):
     rng = np.random.default_rng(program["seed"])
 
+    def piped(rows):
+        steps = np.random.default_rng(program["seed"]).permutation(
+            [lambda data, n: data.batch(2), *PIPELINE_STEPS]
+        )
+        data = tf.data.Dataset.from_tensor_slices(rows)
+        for step in steps:
+            data = step(data, int(rng.integers(9)))
+        return data
+
     def value():
         rows = rng.normal(size=(rng.integers(1, 6), program["size"]))
         rows = np.float32(rows * 10.0 ** rng.integers(-3, 3))
         rows[0, 0] = rng.choice([0.0, 0.5, 1e-40, 2.5])
+        if program["numeric"] == "piped":
+            return piped(rows)
         if program["numeric"] == "sliced":
             return tf.data.Dataset.from_tensor_slices(rows).batch(2)
         return (
@@ -173,6 +195,7 @@ def _forced(*patches):
 
 PATHS = {
     "tuned": lambda: sa.simulate(min_clients=0, strict=False),
+    "shared cores": lambda: _forced((threads, "_cores", lambda: 13)),
     "vectorised": lambda: _forced((vectorised_clients, "FEWEST_CLIENTS", 1)),
     "compiled": lambda: _forced(
         (fused_encoding, "FEWEST_VALUES", 1),

@@ -65,7 +65,10 @@ def test_training_is_light_only_on_a_few_small_batches(chosen):
     total = summing(count, tff.SequenceType(tff.TensorType(np.int32, [None])))
     rows = tf.data.Dataset.from_tensor_slices
     few, many = rows([1, 2]).batch(1), rows([1] * 9).batch(1)
-    large, opaque = rows(np.ones(LARGE, np.int32)).batch(LARGE), few.filter(lambda _: True)
+    large, opaque = (
+        rows(np.ones(LARGE, np.int32)).batch(LARGE),
+        few.filter(lambda _: True),
+    )
     with sa.simulate():
         for last in few, many, large, opaque:
             total([few, few, last])

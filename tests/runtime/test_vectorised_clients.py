@@ -12,6 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
+from tff_secagg.network import ClientGroup
 from tff_secagg.runtime import vectorised_clients
 from tff_secagg.runtime.compiled import compiled
 
@@ -55,6 +56,7 @@ def both_ways(call, **settings):
             result = tf.nest.flatten(call())
         assert any(stacks) != transcript
         report = run.rounds[-1]
+        assert ("clients vectorised" in report.paths) != transcript
         traffic = list(report.traffic.uploaded), list(report.traffic.downloaded)
         seen.append(
             ([np.asarray(r).tobytes() for r in result], report.contributors, traffic)
@@ -206,3 +208,36 @@ def test_a_lazy_sequence_is_read_once_and_may_reuse_its_buffer():
         total = summing(lambda x: x + 1, shape=[3])(clients)
     assert total.tolist() == [CLIENTS * (CLIENTS + 1) // 2] * 3
     assert clients.reads == CLIENTS
+
+
+@pytest.mark.filterwarnings("ignore::tff_secagg.LeakWarning")
+def test_clients_that_train_upload_together_what_they_would_alone(monkeypatch):
+    data_type = tff.SequenceType(tff.TensorType(np.int32, [None]))
+    add_up = local(lambda d: d.reduce(0, lambda n, b: n + tf.reduce_sum(b)), data_type)
+
+    @federated(tff.FederatedType(data_type, tff.CLIENTS))
+    def totals(data):
+        own = tff.federated_map(add_up, data)
+        return tff.federated_secure_sum(own, 999), tff.federated_max(own)
+
+    groups, send_rows = [], ClientGroup._send_rows
+    monkeypatch.setattr(
+        ClientGroup,
+        "_send_rows",
+        lambda *given: groups.append(given[2]) or send_rows(*given),
+    )
+    data = [[[n, 1], [2]] for n in range(CLIENTS)]
+    network = sa.network.Network(compute=range(CLIENTS), deadline=CLIENTS - 5)
+    seen = []
+    for transcript in True, False:
+        settings = {"dropout": sa.Dropout(0.2), "network": network, "strict": False}
+        with sa.simulate(transcript=transcript, **settings) as run:
+            total, largest = totals(data)
+        report = run.rounds[-1]
+        assert total == sum(n + 3 for n in report.contributors)
+        assert largest == max(report.contributors) + 3
+        assert report.late
+        assert bool(groups) != transcript
+        traffic = list(report.traffic.uploaded), list(report.traffic.downloaded)
+        seen.append((report.absent, report.simulated_by_phase, traffic))
+    assert seen[0] == seen[1]

@@ -38,7 +38,7 @@ from tff_secagg.executor.tuned.stacked import NotStackable, StackedGraphs
 from tff_secagg.network import ClientGroup, GroupResult, Report
 from tff_secagg.plan.nodes import Call, TensorSpec
 from tff_secagg.plan.stages import Stage
-from tff_secagg.runtime import plain
+from tff_secagg.runtime import plain, vectorised_clients
 from tff_secagg.runtime.threads import threads_of_caller
 from tff_secagg.runtime.turn import (
     Shape,
@@ -48,7 +48,6 @@ from tff_secagg.runtime.turn import (
     Upload,
     Vanished,
 )
-from tff_secagg.runtime.vectorised_clients import group_size, take_turns
 
 Kept: TypeAlias = dict[int, list[tf.Tensor]]  # By client, in the order of `Stage.kept`.
 
@@ -118,13 +117,13 @@ class ClientStage:
         if not (self._optimize and self.stage.summed) or inputs.watched:
             return None, 1
         if inputs.vectorised and (graphs := self.stacked()):
-            return graphs, group_size(graphs.size)
+            return graphs, vectorised_clients.group_size(graphs.size)
         values = 0
         for spec in (slot.spec for slot in self._wanted):
             if not isinstance(spec, TensorSpec) or spec.known_shape is None:
                 return None, 1
             values += math.prod(spec.known_shape)
-        return None, min(group_size(values), _MOST_TOGETHER)
+        return None, min(vectorised_clients.group_size(values), _MOST_TOGETHER)
 
     def stacked(self) -> StackedGraphs | None:
         """Return the graphs for vectorised clients, if this stage allows them."""
@@ -237,7 +236,9 @@ class _Run:
             some = indices[start : start + size]
             clients = [self._clients[index] for index in some]
             present = list(filter(group.present, clients))
-            if graphs and take_turns(graphs, self.stage_data, present, group):
+            if graphs and vectorised_clients.take_turns(
+                graphs, self.stage_data, present, group
+            ):
                 self._count_paths(["clients vectorised"] * len(present))
                 continue
             uploads = self._take_turns(present, group)

@@ -30,12 +30,9 @@ from tff_secagg.executor import protos
 from tff_secagg.executor.pipelines.maps import MapChain
 from tff_secagg.executor.protos import INT64, RESOURCE, VARIANT, make_node
 
-# ReduceDataset reads its input as it stands. An iterator would first rewrite it and
-# start a tuning thread, anew for each client.
-_AS_IT_STANDS = Options(
-    autotune_options={"enabled": False},
-    optimization_options={"apply_default_optimizations": False},
-).SerializeToString()
+# An iterator would start a tuning thread, anew for each client. tf.data's rewrites must
+# stay, as in ReduceDataset: fusing a shuffle with a repeat changes its later orders.
+_UNTUNED = Options(autotune_options={"enabled": False}).SerializeToString()
 _ANY_SHAPE = TensorShapeProto(unknown_rank=True)
 _INT64 = {"type": INT64}
 
@@ -116,7 +113,7 @@ def _loop(
     elif sliced:
         reader = _slicing(element_types, [])
     else:
-        reader = _iterating(element_types)
+        reader = _iterating(element_types, [*state, *captures])
     carried = {**reader.carried, **state, **captures}
 
     nodes, (more,) = reader.condition
@@ -162,21 +159,26 @@ def _loop(
     return [loop, condition, body, *mapping]
 
 
-def _iterating(dtypes: list[int]) -> _Reader:
-    """Read a dataset through an iterator, one element ahead."""
+def _iterating(dtypes: list[int], inputs: list[str]) -> _Reader:
+    """Read a dataset through an iterator, one element ahead.
+
+    A shuffle deals its orders out to iterators as they start. So this one waits for the
+    loop's other ``inputs``, as the reduction would.
+    """
+    after = [f"^{name}" for name in inputs]
     elements, iterator = _signature(dtypes), "open:handle:0"
-    options = {"s": _AS_IT_STANDS}
+    options = {"s": _UNTUNED}
     get_next = "IteratorGetNextAsOptional"
     opening = [
         make_node(
-            "as_it_stands",
+            "untuned",
             "OptionsDataset",
             ["dataset"],
             serialized_options=options,
             **elements,
         ),
         make_node("open", "AnonymousIteratorV3", **elements),
-        make_node("start", "MakeIterator", ["as_it_stands:handle:0", iterator]),
+        make_node("start", "MakeIterator", ["untuned:handle:0", iterator, *after]),
         make_node("first", get_next, [iterator, "^start"], **elements),
     ]
     reading = [
