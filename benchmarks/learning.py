@@ -45,6 +45,24 @@ def images(clients: int, number: int) -> list[tf.data.Dataset]:
     return datasets
 
 
+def images_by_row(clients: int, number: int) -> list[tf.data.Dataset]:
+    """The same in another order of steps, with bytes for pixels and a seed for each."""
+
+    def to_pair(pixels: tf.Tensor, label: tf.Tensor) -> Any:
+        x = tf.cast(tf.reshape(pixels, [-1]), tf.float32) / 255
+        return collections.OrderedDict(x=x, y=label)
+
+    rng, datasets = np.random.default_rng(number), []
+    for size in rng.integers(50, 151, clients):
+        pixels = rng.integers(0, 256, (size, 28, 28), np.uint8)
+        label = rng.integers(0, 10, size, np.int32)
+        rows = tf.data.Dataset.from_tensor_slices((pixels, label))
+        rows = rows.map(to_pair, tf.data.AUTOTUNE).cache()
+        shuffled = rows.shuffle(1000, seed=int(rng.integers(10**9)))
+        datasets.append(shuffled.batch(updates.BATCH).repeat(1).prefetch(2))
+    return datasets
+
+
 def texts(clients: int, number: int) -> list[tf.data.Dataset]:
     """From 50 to 150 random lines for each client, to predict each next word."""
 
@@ -155,23 +173,29 @@ class Work:
         model, first = tf.keras.Sequential(self.layers()), self.first_weights()
         loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
-        @tf.function(input_signature=list(self.data(1, 0)[0].element_spec.values()))
+        weights = model.weights
+
+        @tf.function
         def step(x: tf.Tensor, y: tf.Tensor) -> None:
             with tf.GradientTape() as tape:
                 value = loss(y, model(x, training=True))
-            slopes = tape.gradient(value, model.weights)
-            for weight, slope in zip(model.weights, slopes, strict=True):
+            slopes = tape.gradient(value, weights)
+            for weight, slope in zip(weights, slopes, strict=True):
                 weight.assign_sub(updates.LEARNING_RATE * tf.convert_to_tensor(slope))
+
+        # TFF's tracing makes the Keras models of before unusable, so trace this now.
+        traced = step.get_concrete_function(*self.data(1, 0)[0].element_spec.values())
 
         def run(data: list[Any]) -> np.ndarray:
             total, count = 0.0, 0
             for batches in data:
-                model.set_weights(first)
+                for weight, array in zip(weights, first, strict=True):
+                    weight.assign(array)
                 for batch in batches:
-                    step(*batch.values())
+                    traced(*batch.values())
                 rows = sum(len(batch["y"]) for batch in batches)
                 total, count = (
-                    total + rows * _change(first, model.weights),
+                    total + rows * _change(first, weights),
                     count + rows,
                 )
             return total / count
@@ -187,6 +211,7 @@ def _change(before: list[Any], after: list[Any]) -> np.ndarray:
 WORKS = {
     "fedavg": Work(lambda: dense(128), even_batches),
     "linear": Work(dense, images),
+    "by_row": Work(dense, images_by_row),
     "wide": Work(lambda: dense(200, 200), images),
     "evaluation": Work(dense, images, tff.learning.algorithms.build_fed_eval),
     "private": Work(dense, images, private_fed_avg),

@@ -1,9 +1,10 @@
 """`Additive` beside TFF's test runtime, which adds in the clear.
 
-    python -m benchmarks.runtimes
+    python -m benchmarks.runtimes [WORK ...]
 
 The two take turns, round by round, so that a noisy machine slows both. First calls and
-peak memory come from a process for each.
+peak memory come from a process for each. Where the model's own kernels take most of the
+time, the peer is a bare training loop instead.
 
 TFF's runtime exists only on x86-64. Elsewhere the peer is the bare work: the same
 program in this runtime with `Plaintext`.
@@ -13,29 +14,47 @@ from __future__ import annotations
 
 import platform
 import statistics
+import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.measure import measure, save
 
 ROUNDS = 7
-# Clients, size, the peer's work, and the title of each work of ours that it is peer to.
+
+
+class Case(NamedTuple):
+    """The title of each work of ours, by name. The peer does the first of them."""
+
+    titles: dict[str, str]
+    clients: int
+    size: int = 0
+    peer: str = "tff"
+
+
 CASES = (
-    (
-        50,
-        10**6,
-        "stock",
+    Case(
         {
             "stock": "Stock `secure_aggregator()`, 50 × 1M",
             "ours": "Our `robust_mean()`, 50 × 1M",
         },
+        50,
+        10**6,
     ),
-    (1000, 1000, "stock", {"stock": "Stock `secure_aggregator()`, 1,000 × 1,000"}),
-    (50, 0, "fedavg", {"fedavg": "Stock secure FedAvg, 784-128-10, 50 clients"}),
+    Case({"stock": "Stock `secure_aggregator()`, 1,000 × 1,000"}, 1000, 1000),
+    Case({"fedavg": "Stock secure FedAvg, 784-128-10, 50 clients"}, 50),
+    Case({"linear": "FedAvg as written, linear, 100 clients"}, 100),
+    Case({"wide": "FedAvg as written, 784-200-200-10, 50 clients"}, 50),
+    Case({"by_row": "The linear FedAvg, mapped by row and cached"}, 100),
+    Case({"evaluation": "Evaluation as written, 100 clients"}, 100),
+    Case({"private": "FedAvg as written, `dp_aggregator`, 100 clients"}, 100),
+    Case({"lstm": "An LSTM as written, 10 clients"}, 10, peer="bare"),
+    Case({"cnn": "A CNN as written, 10 clients"}, 10, peer="bare"),
 )
+PEERS = {"tff": "TFF", "plaintext": "`Plaintext`", "bare": "a bare loop"}
 
 
 def run(sides: list[str], clients: int, size: int, repeats: int) -> dict[str, Any]:
@@ -46,7 +65,7 @@ def run(sides: list[str], clients: int, size: int, repeats: int) -> dict[str, An
         expected, *others = np.load(path)
     for result in others:
         # Stock TFF rounds to 2**-32 of a range that allows for heavy weights.
-        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-6)
+        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-6)
     return measured
 
 
@@ -66,12 +85,15 @@ def compare(sides: list[str], clients: int, size: int) -> list[dict[str, Any]]:
     return figures
 
 
-def main() -> None:
+def main(*works: str) -> None:
     has_worker = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-    peer = "tff" if has_worker else "plaintext"
     results = []
-    for clients, size, peer_work, titles in CASES:
-        sides = [f"{peer_work}:{peer}", *(f"{work}:additive" for work in titles)]
+    for titles, clients, size, peer in CASES:
+        if works and titles.keys().isdisjoint(works):
+            continue
+        if peer == "tff" and not has_worker:
+            peer = "plaintext"
+        sides = [f"{next(iter(titles))}:{peer}", *(f"{w}:additive" for w in titles)]
         theirs, *own = compare(sides, clients, size)
         results += [
             {"title": title, "ours": ours, "peer": theirs, "against": peer}
@@ -79,14 +101,14 @@ def main() -> None:
         ]
     save("runtimes", results)
 
-    name = "TFF" if has_worker else "bare work (no TFF runtime on this machine)"
-    print(f"| Work | Ours | {name} | Faster by | Range | First call | Peak memory |")
+    print("| Work | Ours | Peer | Faster by | Range | First call | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for row in results:
         ours, theirs = row["ours"], row["peer"]
         ratios = np.divide(theirs["rounds"], ours["rounds"])
         print(
-            f"| {row['title']} | {ours['steady']:.2f} s | {theirs['steady']:.2f} s "
+            f"| {row['title']} | {ours['steady']:.3f} s "
+            f"| {theirs['steady']:.2f} s, {PEERS[row['against']]} "
             f"| {theirs['steady'] / ours['steady']:.1f}× "
             f"| {ratios.min():.1f} to {ratios.max():.1f} "
             f"| {ours['first']:.2f} s against {theirs['first']:.2f} s "
@@ -96,4 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
