@@ -130,7 +130,9 @@ def _join(
         )
     parameters.update({functions.TOKEN: protos.STRING, functions.DRAW: protos.INT64})
     results = [(sources[slot], dtypes[slot]) for slot in outputs]
-    joined = protos.make_function(name, parameters, nodes, results)
+    # TensorFlow inlines a call that has state only if something waits for it.
+    effects = [f"call_{number}" for number in range(len(calls))]
+    joined = protos.make_function(name, parameters, nodes, results, effects)
     # Declare the inputs' shapes, so that TensorFlow's optimiser can use them.
     for at, shape in shapes.items():
         joined.arg_attr[at].attr["_output_shapes"].list.shape.append(shape)

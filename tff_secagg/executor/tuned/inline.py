@@ -80,7 +80,8 @@ class InlineFunction:
                 feeds[-1].attr["shape"].shape.CopyFrom(shape)
         call = protos.call_node("call", library[-1], [feed.name for feed in feeds])
         arithmetic.configure_calls([call])
-        graph_def = GraphDef(node=[*feeds, call], library={"function": library})
+        done = protos.make_node("done", "NoOp", ["^call"])  # It lets `call` be inlined.
+        graph_def = GraphDef(node=[*feeds, call, done], library={"function": library})
         graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(graph_def, name="")
@@ -95,6 +96,7 @@ class InlineFunction:
         options = CallableOptions(
             feed=[f"{feed.name}:0" for feed in feeds],
             fetch=[f"call:{at}" for at in range(len(signature.output_arg))],
+            target=[done.name],
             run_options={"inter_op_thread_pool": _CALLERS_THREAD},
         )
         self._run = session._make_callable_from_options(options)
