@@ -1,4 +1,4 @@
-"""The loop of a run, sweeps, figures and ε, beside the rounds or the library beneath."""
+"""Runs, sweeps, figures and ε, beside their rounds alone or the library beneath."""
 
 from __future__ import annotations
 

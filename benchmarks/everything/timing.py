@@ -83,7 +83,7 @@ def compare(row: Row, size: int) -> Comparison:
 
 
 def within(tolerance: float) -> Callable[[object, object], None]:
-    """Return a check that no element of a result is further than this from the floor's."""
+    """Return a check that each element of a result is this close to the floor's."""
 
     def check(result: object, expected: object) -> None:
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
