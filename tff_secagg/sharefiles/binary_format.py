@@ -6,14 +6,17 @@ import dataclasses
 import hashlib
 import json
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from tff_secagg.crypto.ring import Ring
 from tff_secagg.errors import InputError
+from tff_secagg.sharefiles.encoding import blocks
 from tff_secagg.sharefiles.models import Array
 from tff_secagg.sharefiles.share import (
+    Run,
     Share,
     check_version,
     share_from_header,
@@ -29,16 +32,30 @@ def mask(like: Array) -> Array:
     return Ring(2**64).random(like.size).view(np.int64).reshape(like.shape)
 
 
-def encode(share: Share) -> bytes:
-    assert share.run is not None
+def encode(share: Share) -> Iterator[bytes]:
+    """Yield the file in pieces, so that it is never whole in memory."""
+    checksum = hashlib.sha256()
+    for piece in _content(share):
+        checksum.update(piece)
+        yield piece
+    yield checksum.digest()
+
+
+def _content(share: Share) -> Iterator[bytes]:
+    run = share.run
+    assert run is not None
     header = json.dumps(share.header()).encode()
-    values = b"".join(
-        part.astype(share.run.lane(layer)).tobytes()
-        for layer, part in share.run.encoding.parts(share.values)
-    )
-    prefix = _PREFIX.pack(MAGIC, share.version, len(header), len(values))
-    content = prefix + header + values
-    return content + hashlib.sha256(content).digest()
+    yield _PREFIX.pack(MAGIC, share.version, len(header), _value_bytes(share, run))
+    yield header
+    for layer, part in run.encoding.parts(share.values):
+        for block in blocks(part):
+            yield part[block].astype(run.lane(layer), copy=False).tobytes()
+
+
+def _value_bytes(share: Share, run: Run) -> int:
+    width = 2 if share.version == 2 else 1
+    layout = run.encoding.layout
+    return sum(layer.size * width * run.lane(layer).itemsize for layer in layout)
 
 
 def decode(path: Path, content: bytes) -> Share:
@@ -48,10 +65,7 @@ def decode(path: Path, content: bytes) -> Share:
     except ValueError:
         raise InputError(f"{path} has a damaged header.") from None
     run = share.run
-    width = 2 if share.version == 2 else 1
-    if run is None or len(lanes) != sum(
-        layer.size * width * run.lane(layer).itemsize for layer in run.encoding.layout
-    ):
+    if run is None or len(lanes) != _value_bytes(share, run):
         raise InputError(f"{path} has a header that does not match its values.")
     values, offset = run.encoding.empty(), 0
     for layer, part in run.encoding.parts(values):

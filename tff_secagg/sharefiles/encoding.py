@@ -3,6 +3,9 @@
 Shares must cancel exactly, which floats do not. So each weight is multiplied by a
 *scale* and rounded. With a scale that the user chose, a value is one int64. With none,
 it is a *wide* number of 128 bits (see `wide`), and the vector has two columns.
+
+Long vectors are worked on in blocks. NumPy's temporary arrays then stay in the cache,
+where whole ones would each need fresh memory from the system.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +24,7 @@ from tff_secagg.sharefiles.models import Array
 TEXT_SCALE = 2**10
 TEXT_RANGE = 8
 MAX_ENCODED = 2**38
+_BLOCK = 2**13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,34 +138,41 @@ class Encoding:
         """Return the vector, and how many floats were clamped if ``clamps`` allows."""
         values, clamped = self.empty(), 0
         for layer, part in self.parts(values):
-            weights = model[layer.name].astype(np.float64).ravel()
-            place = f"{source}: layer {layer.name!r}"
-            if bad := np.count_nonzero(~np.isfinite(weights)):
-                raise InputError(
-                    f"{place} holds NaN or infinite weights ({bad:,} of "
-                    f"{layer.size:,})."
-                )
-            if layer.integer:
-                most = int(MAX_ENCODED / self.scale if self.scale else wide.LIMIT)
-                if np.abs(weights).max(initial=0) > most:
-                    raise InputError(
-                        f"{place} holds integers beyond ±{most:,}, the most at this "
-                        "scale."
-                    )
-            elif beyond := int(np.count_nonzero(np.abs(weights) > self.clamp)):
-                if not clamps:
-                    raise InputError(
-                        f"{place} holds values beyond ±{self.clamp:g} ({beyond:,} of "
-                        f"{layer.size:,}), which these shares cannot hold. Give "
-                        "`clamp=` to set the range and cut off what lies outside it."
-                    )
-                clamped += beyond
-                weights.clip(-self.clamp, self.clamp, out=weights)
-            if self.scale is None:
-                part[:] = wide.from_floats(weights)
-            else:
-                part[:] = np.rint(weights * self.scale)
+            weights = model[layer.name].ravel()
+            beyond = self._checked(layer, weights, source, clamps)
+            clamped += beyond
+            for block in blocks(weights):
+                floats = weights[block].astype(np.float64)
+                if beyond:
+                    floats.clip(-self.clamp, self.clamp, out=floats)
+                if self.scale is None:
+                    part[block] = wide.from_floats(floats)
+                else:
+                    part[block] = np.rint(floats * self.scale)
         return values, clamped
+
+    def _checked(self, layer: Layer, weights: Array, source: str, clamps: bool) -> int:
+        """Refuse weights that cannot be encoded. Return how many must be clamped."""
+        place = f"{source}: layer {layer.name!r}"
+        if bad := _count(lambda floats: ~np.isfinite(floats), weights):
+            raise InputError(
+                f"{place} holds NaN or infinite weights ({bad:,} of {layer.size:,})."
+            )
+        if layer.integer:
+            most = int(MAX_ENCODED / self.scale if self.scale else wide.LIMIT)
+            if _count(lambda floats: np.abs(floats) > most, weights):
+                raise InputError(
+                    f"{place} holds integers beyond ±{most:,}, the most at this scale."
+                )
+            return 0
+        beyond = _count(lambda floats: np.abs(floats) > self.clamp, weights)
+        if beyond and not clamps:
+            raise InputError(
+                f"{place} holds values beyond ±{self.clamp:g} ({beyond:,} of "
+                f"{layer.size:,}), which these shares cannot hold. Give `clamp=` to "
+                "set the range and cut off what lies outside it."
+            )
+        return beyond
 
     def decode(
         self, total: Array, like: Mapping[str, Array], divisor: int
@@ -174,7 +185,9 @@ class Encoding:
             elif layer.integer and divisor == 1:
                 values = part[:, 1]  # It may be too long for a float.
             else:
-                values = wide.to_floats(part) / divisor
+                values = np.empty(len(part))
+                for block in blocks(part):
+                    values[block] = wide.to_floats(part[block]) / divisor
             if layer.integer and values.dtype.kind == "f":
                 # Beside floats, integers are counters, such as BatchNorm's.
                 if (values % 1).any() and all(one.integer for one in self.layout):
@@ -189,18 +202,30 @@ class Encoding:
         return decoded
 
 
-def add(one: Array, other: Array) -> Array:
-    """Add two vectors, of wide numbers or of int64."""
-    if _is_wide(one):
-        return wide.add(one, other)
-    return np.asarray(one + other)
+def blocks(vector: Array) -> Iterator[slice]:
+    """Yield the slices that cut a vector into blocks."""
+    for start in range(0, len(vector), _BLOCK):
+        yield slice(start, start + _BLOCK)
 
 
-def subtract(one: Array, other: Array) -> Array:
-    """Subtract two vectors, of wide numbers or of int64."""
-    if _is_wide(one):
-        return wide.subtract(one, other)
-    return np.asarray(one - other)
+def add_to(total: Array, other: Array) -> None:
+    """Add to a vector in place. Both are of wide numbers, or of int64."""
+    add = wide.add if _is_wide(total) else np.add
+    for block in blocks(total):
+        total[block] = add(total[block], other[block])
+
+
+def subtract_from(total: Array, other: Array) -> None:
+    """Subtract from a vector in place. Both are of wide numbers, or of int64."""
+    subtract = wide.subtract if _is_wide(total) else np.subtract
+    for block in blocks(total):
+        total[block] = subtract(total[block], other[block])
+
+
+def _count(test: Callable[[Array], Array], weights: Array) -> int:
+    """Count the weights that pass a test, as float64."""
+    passed = (test(weights[block].astype(np.float64)) for block in blocks(weights))
+    return int(sum(map(np.count_nonzero, passed)))
 
 
 def _is_wide(vector: Array) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tff_secagg.errors import InputError
@@ -18,7 +18,7 @@ from tff_secagg.sharefiles.encoding import (
     Layers,
     check_same_layout,
     layout_of,
-    subtract,
+    subtract_from,
 )
 from tff_secagg.sharefiles.models import (
     Array,
@@ -136,10 +136,11 @@ def split(
 
     with contextlib.ExitStack() as pending:  # Files get their names when it closes.
 
-        def write(path: Path, content: bytes) -> None:
+        def write(path: Path, content: Iterable[bytes]) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             partial = atomic_path(path, overwrite=overwrite, secret=True)
-            pending.enter_context(partial).write_bytes(content)
+            with pending.enter_context(partial).open("wb") as file:
+                file.writelines(content)
 
         if global_model is not None:
             values = encode(global_model, describe(global_model, "The global model"))
@@ -195,25 +196,28 @@ def _place_in_run(
 def _shares(
     secret: Array, run: Run, client: int, text: bool, folder: Path
 ) -> Iterator[Share]:
-    """Yield a random share for each server but the last, which gets what is left."""
+    """Yield a random share for each server but the last, which gets what is left.
+
+    What is left takes the place of ``secret``, in the same array.
+    """
     splits = {client: secrets.token_hex(8)}
     suffix = "txt" if text else "share"
     for index, server in enumerate(SERVER_NAMES[: run.servers], 1):
-        if index == run.servers:
-            values = secret
-        elif text:
-            values = text_format.mask(run.encoding)
-        else:
-            values = binary_format.mask(secret)
+        values = secret
+        if index < run.servers:
+            if text:
+                values = text_format.mask(run.encoding)
+            else:
+                values = binary_format.mask(secret)
+            subtract_from(secret, values)
         path = folder / f"{server}_C{client:03}.{suffix}"
         yield Share(path, text, run, server, splits, values)
-        secret = subtract(secret, values)
 
 
-def _files(share: Share) -> dict[Path, bytes]:
+def _files(share: Share) -> dict[Path, Iterable[bytes]]:
     if not share.text:
         return {share.path: binary_format.encode(share)}
     return {
         share.path: text_format.encode_values(share.values),
-        text_format.manifest_path(share.path): text_format.encode_header(share),
+        text_format.manifest_path(share.path): [text_format.encode_header(share)],
     }

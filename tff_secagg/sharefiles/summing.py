@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,10 +14,11 @@ from tff_secagg.sharefiles.encoding import (
     TEXT_RANGE,
     TEXT_SCALE,
     Encoding,
+    add_to,
+    blocks,
     check_same_layout,
     layout_of,
 )
-from tff_secagg.sharefiles.encoding import add as add_vectors
 from tff_secagg.sharefiles.models import (
     Array,
     Model,
@@ -29,7 +29,7 @@ from tff_secagg.sharefiles.models import (
     write_model,
 )
 from tff_secagg.sharefiles.share import Share
-from tff_secagg.support.atomic import write_bytes
+from tff_secagg.support.atomic import atomic_path
 from tff_secagg.support.checks import number
 
 
@@ -70,7 +70,11 @@ def add(
     matching.count_clients(result, clients)
     encode = text_format.encode_sum if result.text else binary_format.encode
     Path(out).parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(out, encode(result), overwrite=overwrite, secret=True)
+    with (
+        atomic_path(out, overwrite=overwrite, secret=True) as partial,
+        partial.open("wb") as file,
+    ):
+        file.writelines(encode(result))
     return len(result.splits)
 
 
@@ -134,7 +138,10 @@ def combine(
 
 
 class _ServerSum:
-    """A running sum of one server's shares, with each client at most once."""
+    """A running sum of one server's shares, with each client at most once.
+
+    It is kept in the first share's array.
+    """
 
     def __init__(self) -> None:
         self._sum: Share | None = None
@@ -156,9 +163,8 @@ class _ServerSum:
         self._paths |= dict.fromkeys(share.splits, share.path)
         self._splits |= share.splits
         if self._sum:
-            values = add_vectors(self._sum.values, share.values)
-            run = self._sum.run or share.run
-            share = dataclasses.replace(self._sum, values=values, run=run)
+            add_to(self._sum.values, share.values)
+            share = dataclasses.replace(self._sum, run=self._sum.run or share.run)
         self._sum = share
 
     def result(self) -> Share:
@@ -233,11 +239,14 @@ def _encoding(
 def _reveal(sums: Sequence[Share], described: Share, encoding: Encoding) -> Array:
     """Add the servers' sums. A total beyond its bound shows shares that do not fit."""
     run = described.run
-    total = functools.reduce(add_vectors, (share.values for share in sums))
+    total, *others = (share.values for share in sums)
+    for other in others:
+        add_to(total, other)
     most = run.clients if run else text_format.MAX_CLIENTS
     for layer, part in encoding.parts(total):
         if run and not described.text:
-            part[:] = part.astype(run.lane(layer))  # Reduces by the modulus.
+            for block in blocks(part):  # Narrowing reduces by the modulus.
+                part[block] = part[block].astype(run.lane(layer))
         bound = most * encoding.limit(layer)
         whole = part if encoding.scale else part[:, 1]
         if ((whole < -bound) | (whole > bound)).any():

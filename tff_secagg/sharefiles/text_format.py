@@ -10,14 +10,14 @@ import decimal
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from tff_secagg.crypto.ring import Ring
 from tff_secagg.errors import InputError
-from tff_secagg.sharefiles.encoding import Encoding
+from tff_secagg.sharefiles.encoding import Encoding, blocks
 from tff_secagg.sharefiles.models import Array
 from tff_secagg.sharefiles.share import Run, Share, check_version, share_from_header
 from tff_secagg.support.text import decode_text
@@ -28,6 +28,8 @@ SHARE_BOUND = 2**40
 _MAX_HIDDEN = 2**24
 _HEADER_MARK = "# tff-secagg "
 _CLIENT_FILE = re.compile(r"([AB])_C(\d{1,6})\b", re.IGNORECASE)
+# The break before a line that is not a bare integer within int64, as `split` writes.
+_BEFORE_OTHER_LINE = re.compile(r"\n(?!-?[0-9]{1,18}\n|\Z)")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
 
 
@@ -70,8 +72,10 @@ def manifest_path(path: Path) -> Path:
     return path.with_name(f"manifest_{path.stem}.json")
 
 
-def encode_values(values: Array) -> bytes:
-    return ("\n".join(map(str, values.tolist())) + "\n").encode()
+def encode_values(values: Array) -> Iterator[bytes]:
+    for block in blocks(values):
+        numbers = tuple(values[block].tolist())
+        yield b"%d\n" * len(numbers) % numbers
 
 
 def encode_header(share: Share) -> bytes:
@@ -80,35 +84,37 @@ def encode_header(share: Share) -> bytes:
     return json.dumps(header).encode() + b"\n"
 
 
-def encode_sum(share: Share) -> bytes:
-    return _HEADER_MARK.encode() + encode_header(share) + encode_values(share.values)
+def encode_sum(share: Share) -> Iterator[bytes]:
+    yield _HEADER_MARK.encode() + encode_header(share)
+    yield from encode_values(share.values)
 
 
 def decode(path: Path, content: bytes) -> Share:
     if path.name.lower() == GLOBAL_NAME:
         raise InputError(f"{path} is the global model, not a share.")
-    lines = decode_text(content, path).split("\n")
+    text = decode_text(content, path)
     manifest = manifest_path(path)
-    if lines[0].startswith(_HEADER_MARK):
-        return _checked(path, path, lines[0].removeprefix(_HEADER_MARK), lines)
+    if text.startswith(_HEADER_MARK):
+        header = text.partition("\n")[0].removeprefix(_HEADER_MARK)
+        return _checked(path, path, header, text)
     if manifest.exists():
         header = decode_text(manifest.read_bytes(), manifest)
-        return _checked(path, manifest, header, lines)
-    values = _parse(path, lines)
+        return _checked(path, manifest, header, text)
+    values = _parse(path, text)
     if named := _CLIENT_FILE.match(path.name):
         return Share(path, True, None, named[1].upper(), {int(named[2]): None}, values)
     return Share(path, True, None, None, {}, values)
 
 
-def _checked(path: Path, header_path: Path, text: str, lines: list[str]) -> Share:
+def _checked(path: Path, header_path: Path, header_text: str, text: str) -> Share:
     try:
-        header = json.loads(text)
+        header = json.loads(header_text)
         version, checksum = header["format"], header.pop("sha256")
         count = int(header["values"])
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{header_path} has a truncated or damaged header.") from None
     check_version(header_path, version)
-    values = _parse(path, lines)
+    values = _parse(path, text)
     if len(values) < count:
         raise InputError(
             f"{path} is truncated: it has {len(values):,} of {count:,} values."
@@ -127,7 +133,14 @@ def _checksum(header: dict[str, object], values: Array) -> str:
     return hashlib.sha256(described + values.astype("<i8").tobytes()).hexdigest()
 
 
-def _parse(path: Path, lines: list[str]) -> Array:
+def _parse(path: Path, text: str) -> Array:
+    body = text.partition("\n")[2] if text.startswith("#") else text
+    if body and not _BEFORE_OTHER_LINE.search("\n" + body):
+        return np.fromstring(body, np.int64, sep="\n")  # Quick, but checks nothing.
+    return _parse_lines(path, text.split("\n"))
+
+
+def _parse_lines(path: Path, lines: list[str]) -> Array:
     cells = [cell for line in lines if (cell := _without_comment(line))]
     if not cells:
         raise InputError(f"{path} is empty or truncated: it holds no values.")

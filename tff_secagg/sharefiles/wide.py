@@ -29,8 +29,10 @@ def subtract(one: Array, other: Array) -> Array:
 
 
 def from_floats(values: Array) -> Array:
-    fraction, whole = np.modf(np.abs(values))
-    sizes = np.stack([np.rint(fraction * _UNIT), whole], 1).astype(np.uint64)
+    magnitudes = np.abs(values)
+    whole = np.floor(magnitudes)
+    sizes = np.empty((len(values), 2), np.uint64)
+    sizes[:, 0], sizes[:, 1] = np.rint((magnitudes - whole) * _UNIT), whole
     return _negated_where(values < 0, sizes.view(np.int64))
 
 
@@ -38,7 +40,7 @@ def to_floats(numbers: Array) -> Array:
     # By way of the magnitude, or a small negative number would lose its digits.
     negative = numbers[:, 1] < 0
     sizes = _negated_where(negative, numbers)
-    floats: Array = np.where(negative, -1, 1) * (sizes[:, 1] + _fraction(sizes) / _UNIT)
+    floats: Array = np.copysign(sizes[:, 1] + _fraction(sizes) / _UNIT, numbers[:, 1])
     return floats
 
 
@@ -47,6 +49,6 @@ def _fraction(numbers: Array) -> Array:
 
 
 def _negated_where(negative: Array, numbers: Array) -> Array:
-    return np.where(
-        negative[:, None], subtract(np.zeros_like(numbers), numbers), numbers
-    )
+    # With every bit set, this is −1. Flipping all bits and subtracting −1 negates.
+    flips = np.repeat(-negative.astype(np.int64), 2).reshape(numbers.shape)
+    return subtract(numbers ^ flips, flips)
