@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from benchmarks.everything.timing import Row, Trial, within
-from benchmarks.updates import BATCH, LEARNING_RATE, examples, first_weights
+from benchmarks.updates import BATCH, LEARNING_RATE, examples
 
 layers = tf.keras.layers
 LOSS = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -36,10 +36,19 @@ def _centred(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return x - 0.5, y
 
 
-def model_fn() -> tff.learning.models.VariableModel:
+@functools.cache
+def first_weights() -> list[np.ndarray]:
+    return keras_model().get_weights()
+
+
+def keras_model() -> tf.keras.Model:
     stack = [tf.keras.Input([784]), layers.Dense(128, "relu"), layers.Dense(10)]
+    return tf.keras.Sequential(stack)
+
+
+def model_fn() -> tff.learning.models.VariableModel:
     spec = tf.TensorSpec([None, 784]), tf.TensorSpec([None], tf.int32)
-    return tff.learning.models.from_keras_model(tf.keras.Sequential(stack), LOSS, spec)
+    return tff.learning.models.from_keras_model(keras_model(), LOSS, spec)
 
 
 @tf.function
