@@ -126,10 +126,10 @@ def _power_sums(long: LongFormat, readings: tf.Tensor) -> list[tf.Tensor]:
     # This corrects the rounding of the first sum.
     mean += tf.reduce_sum((readings - mean) / size)
     stddev = tensors.norm([(readings - mean) / tf.sqrt(size)], 2)
-    count = long.of_count(count)
     mean, stddev = long.of_float(mean), long.of_float(stddev)
     mean_square = product(mean, mean) + product(stddev, stddev)
-    return [product(count, mean), product(count, mean_square)]
+    # A digit times a client's count is far within int64.
+    return [carried(count * mean), carried(count * mean_square)]
 
 
 def build_histogram(
