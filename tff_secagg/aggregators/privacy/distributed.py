@@ -18,7 +18,6 @@ import tensorflow_federated as tff
 
 from tff_secagg.accounting.costs import Skellam
 from tff_secagg.aggregators.compose import chain, tensors
-from tff_secagg.aggregators.compose.adapters import UnweightedFactory
 from tff_secagg.aggregators.compose.calls import described
 from tff_secagg.aggregators.compose.chain import (
     Built,
@@ -32,6 +31,7 @@ from tff_secagg.aggregators.compose.transform import Transforms
 from tff_secagg.aggregators.norms.thresholds import NormSetting
 from tff_secagg.aggregators.privacy import skellam
 from tff_secagg.aggregators.privacy.budget import MEDIAN, Budget, PrivateFactory
+from tff_secagg.aggregators.privacy.rotation import Rotation
 from tff_secagg.aggregators.privacy.skellam import Turnout
 from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.bridge.marks import tagged
@@ -101,7 +101,7 @@ def distributed_private_mean(
 
     bits = checks.whole_number("bits", bits, 2, 32)
     noisy_mean = Chain(
-        (_UnitVector(expected), _Rotation()),
+        (_UnitVector(expected), Rotation()),
         _NoisyModularSum(turnout, budget.value_multiplier, bits),
     )
     cost = Skellam(float(budget.noise_multiplier))
@@ -163,27 +163,6 @@ class _UnitVector:
             return Output(output.state, mean, {"noise_stddev": stddev})
 
         return Built(inner.initialize, next_fn)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rotation:
-    """TFF's randomised Hadamard transform. Norm: unchanged, but for rounding."""
-
-    def build(self, known: Known, rest: Chain) -> Built:
-        factory = tff.aggregators.HadamardTransformFactory(UnweightedFactory(rest))
-        process = factory.create(known.value_type)
-
-        def initialize() -> Value:
-            # The rotation's seed is public, and TFF moves it on each round. TFF would
-            # start it from the clock, which TensorFlow's deterministic mode forbids.
-            return tensors.at_server(((), np.zeros(2, np.int64)))
-
-        def next_fn(state: Value, pending: Pending) -> Output:
-            output = process.next(state, pending.value)
-            stddev = output.measurements.hd.stddev
-            return Output(output.state, output.result, {"stddev": stddev})
-
-        return Built(initialize, next_fn)
 
 
 @dataclasses.dataclass(frozen=True)
