@@ -85,6 +85,13 @@ _NUMPY = "Importing NumPy"
 ROWS = [
     Row("`train`", (1, 50), "rounds", _TFF, lambda rounds: train("", rounds)),
     Row("`train --data`, a round", (1_000, 50_000), "rows", _TFF, train_on_table),
+    Row(
+        "`train --vertical 8`",
+        (1, 20),
+        "rounds",
+        _TFF,
+        lambda rounds: train("--vertical 8", rounds),
+    ),
     Row("`plot`", (50, 5_000), "rounds", "Importing pandas and Matplotlib", plot),
     Row("`cost`", (100, 100_000), "clients", _NUMPY, cost),
     Row("`shares split`", (1_000, 1_000_000), "floats", _NUMPY, split),

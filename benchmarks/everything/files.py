@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -110,6 +111,23 @@ def load_npz(rows: int) -> Trial:
     )
 
 
+def load_leaf(rows: int) -> Trial:
+    x, y = arrays(rows).values()
+    parts = np.arange(rows).reshape(-1, 100)
+    users = {
+        f"user {at:05}": {"x": x[part].tolist(), "y": y[part].tolist()}
+        for at, part in enumerate(parts)
+    }
+    leaf = {"users": list(users), "num_samples": [100] * len(users), "user_data": users}
+    Path("leaf.json").write_text(json.dumps(leaf))
+
+    def floor() -> np.ndarray:
+        read = json.loads(Path("leaf.json").read_text())["user_data"]
+        return np.concatenate([np.float32(user["x"]) for user in read.values()])
+
+    return Trial(lambda: data.load("leaf.json").x, floor, np.testing.assert_array_equal)
+
+
 def held_out(rows: int) -> Trial:
     x, y = arrays(rows).values()
     examples = data.Examples(x, y)
@@ -186,6 +204,7 @@ ROWS = [
     Row("`load`, a DataFrame", _TABLES, "rows", "pandas", load_frame),
     Row("`Preprocessing.apply`", _TABLES, "rows", "pandas", apply_preprocessing),
     Row("`load`, an NPZ file", _ARRAYS, "rows", "NumPy", load_npz),
+    Row("`load`, LEAF's JSON", (1_000, 50_000), "rows", "json and NumPy", load_leaf),
     Row("`held_out_split`", _ARRAYS, "rows", "scikit-learn", held_out),
     dealt("partition_iid", data.partition_iid),
     dealt("partition_dirichlet", data.partition_dirichlet),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -72,11 +73,12 @@ def attacked_round(clients: int) -> Trial:
     return Trial(lambda: mean(attack), lambda: mean(None), within(1e-5))
 
 
-def secure_select(rows: int) -> Trial:
+def a_select(rows: int, *, secure: bool) -> Trial:
     """Ten clients fetch four rows each, of 64 values."""
     rng = np.random.default_rng(0)
     table = rng.integers(0, 100, (rows, 64), np.int32)
     keys = rng.integers(0, rows, (10, 4), np.int32)
+    select = tff.federated_secure_select if secure else tff.federated_select
     table_type = tff.TensorType(np.int32, table.shape)
     pick = tff.tensorflow.computation(lambda all_, key: all_[key], table_type, np.int32)
 
@@ -86,17 +88,26 @@ def secure_select(rows: int) -> Trial:
     )
     def fetched_total(table: tff.Value, keys: tff.Value) -> tff.Value:
         last = tff.federated_value(rows - 1, tff.SERVER)
-        slices = tff.federated_secure_select(keys, last, table, pick)
+        slices = select(keys, last, table, pick)
         return tff.federated_secure_sum(tff.sequence_sum(slices), 400)
 
-    def total(protocol: Protocol) -> np.ndarray:
-        with sa.simulate(protocol):
+    def work() -> np.ndarray:
+        with warnings.catch_warnings(), sa.simulate(strict=secure):
+            warnings.simplefilter("ignore", sa.LeakWarning)
             return fetched_total(table, list(keys))
 
-    def check(result: np.ndarray, _: np.ndarray) -> None:
-        np.testing.assert_array_equal(result, table[keys].sum(axis=(0, 1)))
+    def retrieved(key: int) -> np.ndarray:
+        """Two servers each XOR a random half of the rows. They differ in one row."""
+        first = rng.random(rows) < 0.5
+        second = first ^ (np.arange(rows) == key)
+        answers = [np.bitwise_xor.reduce(table[half]) for half in (first, second)]
+        return answers[0] ^ answers[1]
 
-    return Trial(lambda: total(sa.Additive()), lambda: total(sa.Plaintext()), check)
+    def floor() -> np.ndarray:
+        fetch = retrieved if secure else table.__getitem__
+        return np.sum([fetch(key) for key in keys.flat], axis=0)
+
+    return Trial(work, floor, within(0))
 
 
 ROWS = [
@@ -118,6 +129,17 @@ ROWS = [
     ),
     Row("`Attack`", (20, 500), "clients", "The round without it", attacked_round),
     Row(
-        "`federated_secure_select`", (100, 10_000), "rows", "`Plaintext`", secure_select
+        "`federated_select`",
+        (100, 10_000),
+        "rows",
+        "NumPy's indexing",
+        functools.partial(a_select, secure=False),
+    ),
+    Row(
+        "`federated_secure_select`",
+        (100, 10_000),
+        "rows",
+        "NumPy's retrieval by XOR",
+        functools.partial(a_select, secure=True),
     ),
 ]

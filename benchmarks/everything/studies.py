@@ -55,6 +55,7 @@ def experiment(rounds: int, *, stored: bool) -> Trial:
     def work() -> pd.Series:
         return norms_of(run(new_folder() if stored else None, 0, rounds))
 
+    bare_rounds(1)  # The row that runs first would pay for building the process.
     return Trial(work, lambda: bare_rounds(rounds), within(1e-6), fewest_turns=1)
 
 
@@ -68,6 +69,7 @@ def a_sweep(runs: int) -> Trial:
     def floor() -> np.ndarray:
         return np.concatenate([bare_rounds(5) for _ in range(runs)])
 
+    bare_rounds(1)
     return Trial(work, floor, within(1e-6), fewest_turns=1)
 
 
@@ -142,6 +144,27 @@ def noise_for_epsilon(rounds: int) -> Trial:
     )
 
 
+def estimated_epsilon(dimension: int) -> Trial:
+    mean = sa.private_mean(0.5, 50, clip=1.0)
+
+    def floor() -> np.ndarray:
+        """Draw the canaries, add them up, and take the sum's product with each."""
+        canaries = np.random.default_rng(0).standard_normal((50, dimension), np.float32)
+        return canaries @ canaries.sum(axis=0)
+
+    def check(found: float, _: np.ndarray) -> None:
+        assert 0.3 < found / mean.epsilon(1, DELTA) < 3
+
+    return Trial(
+        lambda: sa.estimate_epsilon(
+            mean, delta=DELTA, canaries=50, dimension=dimension
+        ),
+        floor,
+        check,
+        fewest_turns=1,
+    )
+
+
 _ROUNDS = "Its rounds alone"
 _ONE_EPSILON = "One ε from dp-accounting"
 
@@ -170,5 +193,12 @@ ROWS = [
         "rounds",
         _ONE_EPSILON,
         noise_for_epsilon,
+    ),
+    Row(
+        "`estimate_epsilon`, 50 canaries",
+        (5_000, 500_000),
+        "floats",
+        "NumPy's draws and products",
+        estimated_epsilon,
     ),
 ]
