@@ -77,3 +77,19 @@ def test_activations_beyond_the_sums_range_are_refused(tmp_path, capsys):
     ]
     assert cli.main(["train", *map(str, flags)]) == 1
     assert "Scale the features" in capsys.readouterr().err
+
+
+def test_every_round_is_scored_with_one_joined_model(tmp_path, monkeypatch):
+    joins, to_keras = [], sa.VerticalProcess.to_keras
+
+    def counted(process, state):
+        joins.append(state)
+        return to_keras(process, state)
+
+    monkeypatch.setattr(sa.VerticalProcess, "to_keras", counted)
+    history = train(tmp_path, "--vertical", 3, "--rounds", 4)
+    assert len(joins) == 2  # One to score with, and one to save.
+    test = data.held_out_split(data.load_digits(), seed=0)[1]
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    saved = loss(test.y, sa.load_model(tmp_path)(test.x))
+    assert history.test_loss.iloc[-1] == pytest.approx(float(saved), rel=1e-6)

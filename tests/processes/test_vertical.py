@@ -104,6 +104,49 @@ def test_the_joined_model_computes_what_the_parties_do():
     assert float(LOSS(LABELS, joined(SLICES))) == pytest.approx(loss["loss"], abs=1e-5)
 
 
+def with_an_input():
+    return tf.keras.Sequential(
+        [tf.keras.Input([4, 4]), layers.Flatten(), layers.Dense(3)]
+    )
+
+
+def functional():
+    inputs = tf.keras.Input([4, 4])
+    return tf.keras.Model(inputs, layers.Dense(3)(layers.Flatten()(inputs)))
+
+
+class Subclassed(tf.keras.Model):
+    def __init__(self):
+        super().__init__(name="same_name")
+        self.flatten, self.dense = layers.Flatten(), layers.Dense(3)
+
+    def call(self, inputs):
+        return self.dense(self.flatten(inputs))
+
+
+@pytest.mark.parametrize("bottom", [with_an_input, functional, lambda: Subclassed()])
+def test_any_kind_of_model_is_joined_with_its_owners_weights(bottom):
+    process = build(bottom, lambda: tf.keras.Sequential([layers.Identity()]))
+    with sa.simulate():
+        state = process.initialize()
+    expected = 0
+    for owner, part in zip(state.owners, process.pad(SLICES), strict=True):
+        kernel, bias = owner.weights
+        expected += part.reshape(len(part), -1) @ kernel + bias
+    np.testing.assert_allclose(process.to_keras(state)(SLICES), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("owners", [1, 4])
+def test_the_joined_model_adds_all_owners_in_one_layer(owners):
+    """Keras walks a model by recursion, so its depth may not grow with the owners."""
+    slices, labels = data.vertical_split((X, LABELS), owners)
+    process = build(example_batch=(slices, labels))
+    with sa.simulate():
+        joined = process.to_keras(process.initialize())
+    assert len(tf.nest.flatten(joined.layers[-2].input)) == owners
+    assert len(joined(slices)) == len(labels)
+
+
 def test_two_owners_are_too_few_by_default():
     slices, labels = data.vertical_split((X, LABELS), 2)
     process = build(example_batch=(slices, labels))

@@ -231,11 +231,24 @@ class VerticalProcess:
         inputs, activations = {}, []
         for index, (owner, shape) in enumerate(self._slices.shapes.items()):
             inputs[owner] = tf.keras.Input(shape[1:])
-            padded = tf.pad(inputs[owner], self._slices.padding(owner))
-            bottom = _restored(self._bottom, state.owners[index], f"bottom_{index}")
-            activations.append(bottom(padded))
-        top = _restored(self._top, state.server, "top")
-        return tf.keras.Model(inputs, top(sum(activations[1:], activations[0])))
+            padded = inputs[owner]
+            if shape != self._slices.padded_shape:
+                padded = tf.pad(padded, self._slices.padding(owner))
+            activations.append(_named(self._bottom, f"bottom_{index}")(padded))
+        # One layer, since Keras would walk a chain of additions by recursion.
+        total = tf.keras.layers.Add()(activations)
+        joined = tf.keras.Model(inputs, _named(self._top, "top")(total))
+        assign_weights(joined, state)
+        return joined
+
+
+def assign_weights(joined: tf.keras.Model, state: VerticalState) -> None:
+    """Give a model from `VerticalProcess.to_keras` the weights of a state."""
+    wrappers = {layer.name: layer for layer in joined.layers}
+    parties = {f"bottom_{index}": owner for index, owner in enumerate(state.owners)}
+    for name, party in {**parties, "top": state.server}.items():
+        (model,) = wrappers[name].layers
+        model.set_weights(party.weights)
 
 
 class _Slices:
@@ -282,11 +295,9 @@ class _Slices:
         ]
 
 
-def _restored(trained: TrainedModel, state: ModelState, name: str) -> tf.keras.Model:
-    model = trained.build()
-    model.set_weights(state.weights)
-    # The wrapper gives it a name of its own, which Keras needs to join the models.
-    return tf.keras.Sequential([model], name)
+def _named(trained: TrainedModel, name: str) -> tf.keras.Model:
+    """Wrap a new model, since Keras needs different names to join the models."""
+    return tf.keras.Sequential([trained.unbuilt()], name)
 
 
 def _type_of(value: object) -> tff.Type:

@@ -55,8 +55,8 @@ class TrainedModel:
         self._input_shape = input_shape
         self._optimizer = optimizer
 
-    def build(self) -> tf.keras.Model:
-        """Return a new model, with its weights made."""
+    def unbuilt(self) -> tf.keras.Model:
+        """Return a new model, which may make its weights at its first call."""
         model = self._model_fn()
         refuse_keras_3(model)
         if not isinstance(model, tf.keras.Model):
@@ -64,6 +64,11 @@ class TrainedModel:
                 f"{self._name} returned a {type(model).__name__}, not a Keras model."
             )
         check_usual_training(model)
+        return model
+
+    def build(self) -> tf.keras.Model:
+        """Return a new model, with its weights made."""
+        model = self.unbuilt()
         try:
             model(tf.zeros(self._input_shape), training=False)
         except (ValueError, tf.errors.InvalidArgumentError) as error:

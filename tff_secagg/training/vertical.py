@@ -20,7 +20,7 @@ from tff_secagg.data.checks import Array
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.process import State
 from tff_secagg.experiments.streams import Purpose, Streams
-from tff_secagg.processes.vertical import build_vertical_learning
+from tff_secagg.processes.vertical import assign_weights, build_vertical_learning
 from tff_secagg.training.job import Job
 from tff_secagg.training.models.objective import Classes, Target
 from tff_secagg.training.options.option import required
@@ -42,7 +42,7 @@ def set_up(job: Job) -> Setup:
     owners = len(process.widths)
 
     def evaluate(state: State) -> dict[str, float]:
-        return process.objective.score(test.y, process.to_keras(state)(test.x).numpy())
+        return process.objective.score(test.y, process.predict(state, test.x))
 
     widths = ", ".join(map(str, process.widths))
     return Setup(
@@ -63,6 +63,7 @@ class _Epochs:
         self, options: Options, streams: Streams, train: data.Examples
     ) -> None:
         self._streams = streams
+        self._joined: tf.keras.Model | None = None
         self._owners = required(options.vertical)
         self._shape = train.x.shape[1:]
         self._axis = min(len(self._shape), 2)  # An image's columns, not its channels.
@@ -132,9 +133,19 @@ class _Epochs:
         """Return every party's model as one, which takes whole examples."""
         joined = self._process.to_keras(state)
         examples = tf.keras.Input(self._shape)
+        return tf.keras.Model(examples, self._outputs(joined, examples))
+
+    def predict(self, state: State, examples: Array) -> Array:
+        """Return what `to_keras` would predict, with one model for all rounds."""
+        if self._joined is None:
+            self._joined = self._process.to_keras(state)
+        assign_weights(self._joined, state)
+        floats = tf.constant(examples, tf.float32)
+        return np.asarray(self._outputs(self._joined, floats))
+
+    def _outputs(self, joined: tf.keras.Model, examples: tf.Tensor) -> tf.Tensor:
         parts = tf.split(self._scale(examples), self.widths, self._axis)
-        slices = dict(zip(joined.input, parts, strict=True))
-        return tf.keras.Model(examples, joined(slices))
+        return joined(dict(zip(joined.input, parts, strict=True)))
 
 
 def _column_scaling(train: data.Examples) -> tf.keras.layers.Layer:
