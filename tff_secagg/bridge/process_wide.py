@@ -227,6 +227,25 @@ def keep_freed_blocks() -> None:
 
 
 @contextlib.contextmanager
+def never_collected() -> Iterator[None]:
+    """Hide every object that exists by the end of a block from the garbage collector.
+
+    TensorFlow's and TFF's modules last as long as the process. The collector would walk
+    through their objects again and again: as they load, as graphs are traced, and at
+    exit. Objects that are made after the block are collected as usual.
+    """
+    was_enabled = gc.isenabled()
+    gc.collect()  # Garbage from before the block would stay for ever.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators inside a block, and then put them back as they were.
 

@@ -20,6 +20,7 @@ from tff_secagg.errors import SecAggError
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     args = _parser().parse_args(argv)
+    args.owns_process = argv is None  # A program that calls this passes arguments.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         status: int = args.run(args)

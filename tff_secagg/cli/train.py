@@ -102,6 +102,7 @@ class _StoreOnce(argparse.Action):
 
 def _run(args: argparse.Namespace) -> int:
     from tff_secagg.bridge.install import ensure_tff
+    from tff_secagg.bridge.process_wide import never_collected
     from tff_secagg.training.job import prepare
     from tff_secagg.training.run import run
 
@@ -114,7 +115,8 @@ def _run(args: argparse.Namespace) -> int:
             note = f"{job.options.out} holds no run yet, so one starts there."
             print(note, file=sys.stderr)
         ensure_tff()
-        _import_quietly()
+        with never_collected() if args.owns_process else contextlib.nullcontext():
+            _import_quietly()
         with _only_errors_logged():
             run(job, say)
     return 0
