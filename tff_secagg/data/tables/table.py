@@ -149,9 +149,8 @@ def _as_text(column: pd.Series) -> Array:
         cells = [repr(number).removesuffix(".0") for number in numbers]
     else:
         filled = column.astype(object).where(column.notna(), "")
-        cells = list(map(str, filled.tolist()))
-        if "\0" in "".join(cells):  # pandas compares strings only up to a NUL.
-            cells = [cell.replace("\0", " ") for cell in cells]
+        # pandas compares strings only up to a NUL.
+        cells = [str(cell).replace("\0", " ") for cell in filled.tolist()]
     return np.array(cells, object)
 
 
