@@ -76,6 +76,7 @@ nav:
       - reference/share-files.md
       - reference/scale-out.md
       - reference/errors.md
+      - reference/timings.md
   - Architecture:
       - Overview: architecture.md
       - Proofs: proofs.md

@@ -87,7 +87,7 @@ ROWS = [
     Row("`train --data`, a round", (1_000, 50_000), "rows", _TFF, train_on_table),
     Row(
         "`train --vertical 8`",
-        (1, 20),
+        (1, 10),
         "rounds",
         _TFF,
         lambda rounds: train("--vertical 8", rounds),

@@ -161,7 +161,6 @@ def estimated_epsilon(dimension: int) -> Trial:
         ),
         floor,
         check,
-        fewest_turns=1,
     )
 
 
@@ -171,14 +170,14 @@ _ONE_EPSILON = "One ε from dp-accounting"
 ROWS = [
     Row(
         "`run_experiment`",
-        (10, 200),
+        (10, 100),
         "rounds",
         _ROUNDS,
         functools.partial(experiment, stored=False),
     ),
     Row(
         "`run_experiment(out=...)`",
-        (10, 200),
+        (10, 100),
         "rounds",
         _ROUNDS,
         functools.partial(experiment, stored=True),
