@@ -136,3 +136,16 @@ def test_threads_build_graphs_only_under_the_lock(monkeypatch):
         assert total(Lazy()) == 20
     assert any(name.startswith("tff_secagg") for name, _ in builders)
     assert all(held for _, held in builders)
+
+
+def test_a_sequence_from_a_list_is_summed_without_an_iterator(monkeypatch):
+    started, start = [], tf.data.experimental.from_variant
+    monkeypatch.setattr(
+        tf.data.experimental,
+        "from_variant",
+        lambda *given: started.append(given) or start(*given),
+    )
+    total = tff.federated_computation(tff.sequence_sum, tff.SequenceType(np.int64))
+    with sa.simulate():
+        assert (total([0, 1, 2, 3]), len(started)) == (6, 0)
+        assert (total(tf.data.Dataset.range(4)), len(started)) == (6, 1)

@@ -241,3 +241,16 @@ def test_clients_that_train_upload_together_what_they_would_alone(monkeypatch):
         traffic = list(report.traffic.uploaded), list(report.traffic.downloaded)
         seen.append((report.absent, report.simulated_by_phase, traffic))
     assert seen[0] == seen[1]
+
+
+def test_honest_clients_stay_vectorised_beside_attackers():
+    process = sa.robust_mean().create(
+        tff.TensorType(np.float32, [5]), tff.TensorType(np.float32)
+    )
+    values = list(np.random.default_rng(0).normal(0, 0.1, (CLIENTS, 5)))
+
+    def call():
+        return process.next(process.initialize(), values, [1.0] * CLIENTS).result
+
+    together, alone = both_ways(call, attack=sa.Attack(clients=[3, 40], scale=-9))
+    assert together == alone != both_ways(call)[0]

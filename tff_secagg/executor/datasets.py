@@ -28,6 +28,9 @@ from tff_secagg.plan.nodes import SequenceSpec
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _IGNORE_EXTERNAL_STATE = 1
+# A dataset that is made from a list keeps it in this attribute, since starting an
+# iterator takes milliseconds.
+_LISTED = "_tff_secagg_elements"
 _RESHUFFLING_OPS = {"ShuffleDataset", "ShuffleDatasetV3", "RandomDatasetV2"}
 # The last input of each key's op names a resource of the process. If it is given the
 # output of the value's op instead, it makes a new resource.
@@ -54,6 +57,10 @@ def _signature(spec: SequenceSpec) -> dict[str, list[object]]:
 
 def elements(variant: tf.Tensor, spec: SequenceSpec) -> Iterator[list[tf.Tensor]]:
     """Yield each element as its leaves, in the order of the TFF type."""
+    listed_spec, rows = getattr(variant, _LISTED, (None, ()))
+    if listed_spec == spec:
+        yield from map(list, rows)
+        return
     positions = np.argsort(spec.known_order)
     for element in tf.data.experimental.from_variant(variant, _components(spec)):
         yield [element[at] for at in positions]
@@ -63,7 +70,9 @@ def from_elements(rows: Sequence[Sequence[tf.Tensor]], spec: SequenceSpec) -> tf
     """Undo ``elements``."""
     if rows:
         tensors = [row[at] for row in rows for at in spec.known_order]
-        return tf.raw_ops.ListDataset(tensors=tensors, **_signature(spec))
+        variant = tf.raw_ops.ListDataset(tensors=tensors, **_signature(spec))
+        setattr(variant, _LISTED, (spec, rows))
+        return variant
     # ListDataset needs at least one element, so make one and take none.
     filler = [tf.zeros(leaf.smallest_shape, leaf.dtype) for leaf in spec.leaves]
     one = from_elements([filler], spec)

@@ -53,7 +53,7 @@ Kept: TypeAlias = dict[int, list[tf.Tensor]]  # By client, in the order of `Stag
 
 # How many turns a thread may run ahead of the slowest. It bounds the queue in memory.
 _LOOKAHEAD = 4
-_MOST_TOGETHER = 32  # More would gain little, and keep a thread from stopping.
+_MOST_TOGETHER = 32  # More would gain little.
 
 
 class _PlainUpload(NamedTuple):
@@ -229,19 +229,25 @@ class _Run:
             raise
 
     def _work(self, indices: range, group: ClientGroup) -> None:
-        graphs, size = self._compiled.choose_path(self.stage_data.inputs)
+        inputs = self.stage_data.inputs
+        graphs, size = self._compiled.choose_path(inputs)
         for start in range(0, len(indices), size):
             if self._stopped:
                 return
             some = indices[start : start + size]
             clients = [self._clients[index] for index in some]
-            present = list(filter(group.present, clients))
+            honest, uploads = [], dict[int, _PlainUpload]()
+            for client in filter(group.present, clients):
+                if client in inputs.attackers:
+                    uploads |= self._take_turns([client], group)
+                else:
+                    honest.append(client)
             if graphs and vectorised_clients.take_turns(
-                graphs, self.stage_data, present, group
+                graphs, self.stage_data, honest, group
             ):
-                self._count_paths(["clients vectorised"] * len(present))
-                continue
-            uploads = self._take_turns(present, group)
+                self._count_paths(["clients vectorised"] * len(honest))
+            else:
+                uploads |= self._take_turns(honest, group)
             if self._stage.plain:
                 pairs = zip(some, map(uploads.get, clients), strict=True)
                 self._fold_in_order(dict(pairs), _LOOKAHEAD * size)
@@ -250,7 +256,7 @@ class _Run:
         self, clients: Sequence[int], group: ClientGroup
     ) -> dict[int, _PlainUpload]:
         """Return what each client that counts has sent in the clear."""
-        worked = (self._work_of(client, group) for client in clients)
+        worked = [self._work_of(one, group) for one in clients if not self._stopped]
         ready = [upload for upload in worked if upload is not None]
         if len(ready) > 1:
             columns = zip(*(upload.summed for upload in ready), strict=True)

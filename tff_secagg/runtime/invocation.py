@@ -170,10 +170,12 @@ class Invocation:
             inputs = replace(inputs, shapes_from=self.remaining[0])
         segments = secure_terms.segments(stage, self._values, shapes)
         attack = self._settings.attack
-        watched = self._settings.in_order or attack is not None
         vectorised = len(self.remaining) >= vectorised_clients.FEWEST_CLIENTS
         inputs = replace(
-            inputs, segments=segments, watched=watched, vectorised=vectorised
+            inputs,
+            segments=segments,
+            watched=self._settings.in_order,
+            vectorised=vectorised,
         )
         if attack is None:
             return inputs

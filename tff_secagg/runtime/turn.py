@@ -63,7 +63,7 @@ class StageInputs:
         attackers: The positions of the clients that follow ``attack``.
         raw_targets: The secure inputs that those change as raw integers.
         own_cores: Whether each client's graphs keep to one core.
-        watched: Whether hooks, a transcript or an attack need one client at a time.
+        watched: Whether hooks or a transcript need one client at a time.
         vectorised: Whether the cohort is large enough for vectorised clients.
     """
 
