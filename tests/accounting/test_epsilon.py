@@ -1,3 +1,4 @@
+import bisect
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import scipy.linalg
 import scipy.stats
 
 from tff_secagg.accounting import costs, toeplitz
+from tff_secagg.accounting import epsilon as accounting
 from tff_secagg.accounting.costs import Correlated, Gaussian, Skellam
 from tff_secagg.accounting.epsilon import epsilon, gaussian_epsilon, renyi_epsilon
 from tff_secagg.errors import InputError
@@ -189,3 +191,67 @@ def test_rounding_never_lowers_a_tiny_epsilon(mu, delta):
     t = gaussian_epsilon(mu, delta) / mu
     true = mu * (scipy.stats.norm.pdf(t) - t * scipy.stats.norm.sf(t))
     assert delta / 10 < true <= delta
+
+
+def bisected_noise(spends, budget):
+    multiplier, grid = accounting._multiplier, accounting._GRID
+    least = bisect.bisect_left(
+        grid, True, key=lambda i: spends(multiplier(i)) <= budget
+    )
+    return multiplier(grid[least])
+
+
+def counted_search(spends, budget):
+    tried = []
+    noise = accounting.least_noise(lambda z: tried.append(z) or spends(z), budget)
+    assert noise in tried
+    assert spends(noise) <= budget
+    return noise, len(tried)
+
+
+@pytest.mark.parametrize(
+    ("kind", "budget", "rounds", "rate"),
+    [
+        (Gaussian, 8, 100, 0.1),
+        (Gaussian, 0.5, 5, 0.5),
+        (Gaussian, 0.01, 1000, None),
+        (Gaussian, 1000, 1, None),
+        (Skellam, 3, 50, None),
+    ],
+)
+def test_the_search_finds_a_bisections_noise_in_few_tries(kind, budget, rounds, rate):
+    def spends(noise):
+        return epsilon({(kind(noise),): rounds}, 1e-5, rate)
+
+    noise, tries = counted_search(spends, budget)
+    assert noise == bisected_noise(spends, budget)
+    assert tries <= 7
+
+
+@pytest.mark.parametrize("edge", [1e-4, 0.0011, 0.3, 1, 77, 2**17])
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda ratio: math.inf if ratio < 1 else 0,
+        lambda ratio: 2 if ratio < 1 else 1,
+        lambda ratio: 1 + 1e-9 / ratio if ratio < 1 else 1e-9 / ratio,
+        lambda ratio: 1 - math.tanh(math.log(ratio)) ** 3,
+        lambda ratio: math.floor(4 / ratio) / 4,
+    ],
+    ids=["all or nothing", "flat", "cliff", "flat at the budget", "stairs"],
+)
+def test_the_search_ends_soon_where_secants_mislead(curve, edge):
+    noise, tries = counted_search(lambda noise: curve(noise / edge), 1)
+    assert noise == bisected_noise(lambda noise: curve(noise / edge), 1)
+    assert tries <= 32
+
+
+def test_the_search_keeps_the_budget_where_epsilon_does_not_fall_steadily():
+    for budget in np.geomspace(0.01, 100, 50):
+        counted_search(lambda z: (1 + 0.1 * math.sin(1e4 * z)) / z, budget)
+
+
+@pytest.mark.parametrize("spent", [2, math.inf, math.nan])
+def test_the_search_refuses_a_budget_that_no_noise_keeps(spent):
+    with pytest.raises(InputError, match="No useful noise"):
+        accounting.least_noise(lambda _: spent, 1)

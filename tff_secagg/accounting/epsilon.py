@@ -52,9 +52,11 @@ _PLD_ERROR = 1e-15
 _LEAST_PLD_DELTA = 1e-11
 # Above this, such a distribution takes gigabytes, and its grid is too coarse to gain.
 _MOST_PLD_ROUNDS = 1_000_000
-# Noise is chosen from a fixed grid, and not by a root finder, because a stored run
-# resumes only if its budget gives the noise that it began with.
+# Noise is chosen from a fixed grid, whatever path the search takes, because a stored
+# run resumes only if its budget gives the noise that it began with.
 _GRID = range(1 - 2**17, 17 * 2**13 + 1)
+_USUAL_SLOPE = -2.0  # Of log ε against log noise, near a multiplier of 1.
+_MOST_GUESSES = 12  # After these, the search bisects, which is sure to end soon.
 
 
 def epsilon(
@@ -297,13 +299,55 @@ def _loss(mu: float, rate: float, step: float) -> pld.PrivacyLossDistribution:
 
 
 def least_noise(spends: Callable[[float], float], budget: float) -> float:
-    """Return the least multiplier, to 0.01%, for which ``spends`` keeps the budget."""
-    least = bisect.bisect_left(
-        _GRID, True, key=lambda index: spends(_multiplier(index)) <= budget
-    )
-    if least == len(_GRID):
+    """Return the least multiplier, to 0.01%, for which ``spends`` keeps the budget.
+
+    Each try narrows a bracket on the grid, as in a bisection, so the answer has been
+    seen to keep the budget, and the point below it to exceed it. But one ε can take a
+    second, so the tries are chosen by the secant method, and need a third as many.
+    """
+    too_little, enough = _GRID.start - 1, _GRID.stop
+    tries: list[_Try] = []
+    while enough - too_little > 1:
+        guess = _secant_guess(tries)
+        if guess is None or not too_little <= guess <= enough + 1:
+            guess = (too_little + enough) // 2
+        index = min(max(guess, too_little + 1), enough - 1)
+        noise = _multiplier(index)
+        spent = spends(noise)
+        if spent <= budget:
+            enough = index
+        else:
+            too_little = index
+        tries.append(_Try(noise, spent / budget))
+    if enough == _GRID.stop:
         raise InputError(f"No useful noise reaches ε = {budget}. Raise it, or δ.")
-    return _multiplier(_GRID[least])
+    return _multiplier(enough)
+
+
+class _Try(NamedTuple):
+    noise: float
+    share: float  # Its ε over the budget.
+
+
+def _secant_guess(tries: Sequence[_Try]) -> int | None:
+    """Return the point of the grid that should just keep the budget, if tries tell.
+
+    ε is nearly a power of the noise, so the line is drawn between logarithms.
+    """
+    if not tries:
+        return 0  # A multiplier of 1.
+    latest = tries[-2:]
+    if len(tries) > _MOST_GUESSES or not all(0 < t.share < math.inf for t in latest):
+        return None
+    noises, shares = np.log(latest).T
+    slope = _USUAL_SLOPE
+    if len(latest) == 2:
+        slope = (shares[1] - shares[0]) / (noises[1] - noises[0])
+    if slope >= 0:
+        return None
+    root = noises[-1] - shares[-1] / slope
+    below = bisect.bisect_left(_GRID, root, key=lambda i: math.log(_multiplier(i)))
+    return _GRID.start + below
 
 
 def _multiplier(index: int) -> float:
