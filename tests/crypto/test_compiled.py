@@ -1,6 +1,7 @@
 """Each compiled kernel against its NumPy twin, and when kernels are loaded."""
 
 import os
+import random
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tff_secagg as sa
+from tff_secagg import proofs
 from tff_secagg.crypto import compiled, field, packing, ring, shamir
 from tff_secagg.crypto.prg import Prg
 from tff_secagg.network import RoundSettings, Session
@@ -28,16 +30,16 @@ def agree(monkeypatch):
             used.add(name)
             return getattr(kernels, name)
 
-    monkeypatch.setattr(compiled, "kernels", Watched)
     monkeypatch.setattr(compiled, "_VALUES_BEFORE_LOADING", 0)
+    monkeypatch.setattr(compiled, "_LONG", 1)
     monkeypatch.setattr(packing, "_WORTH_A_KERNEL", 1)
 
     def run(function, *expected):
         used.clear()
-        monkeypatch.setattr(compiled, "_LONG", 2**62)
+        monkeypatch.setattr(compiled, "kernels", lambda: None)
         plain = function()
         assert not used
-        monkeypatch.setattr(compiled, "_LONG", 1)
+        monkeypatch.setattr(compiled, "kernels", Watched)
         np.testing.assert_equal(function(), plain)
         assert used >= set(expected)
         return plain
@@ -163,10 +165,39 @@ def test_the_field_computes_alike(agree):
             field.matmul(a[None, :50], b.reshape(50, 12)),
             field.matmul(a.reshape(12, 50), b[:50, None]),
             field.matmul(top, top.T),
+            field.matmul(a.reshape(12, 50), b.reshape(12, 50).T),
+            field.multiply(a, b),
+            field.powers(-12345, 600),
         ]
         return totals, products, field.to_signed(a), field.from_signed(a.view("i8"))
 
-    agree(results, "combine", "multiply_matrices", "shift_upper_half")
+    products = "multiply", "multiply_matrices", "powers"
+    agree(results, "combine", "shift_upper_half", *products)
+
+
+@pytest.mark.parametrize("scale", [1, 2**40], ids=["honest", "cheating"])
+@pytest.mark.parametrize("dimension", [1, 650, 9610, 63 * 2048 + 1])
+def test_a_proof_has_the_same_bytes(agree, dimension, scale):
+    statement = proofs.Statement(dimension, weighted=True, maxima=[1, 1000])
+    update = np.random.default_rng(0).integers(-(2**16), 2**16, dimension) * scale
+    values, key, nonce = np.append(update, [2**25, 1, 7]), bytes(32), bytes(16)
+
+    def messages():
+        secrets = random.Random(0).randbytes
+        upload = proofs.shard(
+            statement, values, nonce, cheat=True, random_bytes=secrets
+        )
+        answers = [
+            proofs.verify(statement, server, key, nonce, upload.public, share).message
+            for server, share in enumerate(upload.shares)
+        ]
+        assert proofs.decide(statement, answers) == (scale == 1)
+        return upload.public, upload.shares, answers
+
+    expected = ["add_to_buckets", "fold_buckets", "multiply_matrices"]
+    if scale == 1:
+        expected.append("add_gram")
+    agree(messages, *expected)
 
 
 def run_python(code, **variables):

@@ -3,11 +3,17 @@
 import numpy as np
 import pytest
 
-from tff_secagg.crypto import field
+from tff_secagg.crypto import compiled, field
 
 Q = 2**64 - 2**32 + 1
 EDGES = [0, 1, 2, 2**16 - 1, 2**32 - 1, 2**32, 2**32 + 1, 2**48, Q // 2, Q // 2 + 1]
 EDGES += [2**63, Q - 2**32, Q - 2**32 - 1, Q - 2, Q - 1]
+
+
+@pytest.fixture(autouse=True, params=["kernels", "NumPy"])
+def both_ways(request, monkeypatch):
+    if request.param == "NumPy":
+        monkeypatch.setattr(compiled, "kernels", lambda: None)
 
 
 def uniform(seed, *shape):
@@ -27,6 +33,14 @@ def test_operations_on_every_pair(function, plain):
     left, right = values[:, None], values[None, :]
     expected = plain(exact(left), exact(right)) % Q
     assert function(left, right).tolist() == expected.tolist()
+    assert function(*np.broadcast_arrays(left, right)).tolist() == expected.tolist()
+
+
+def test_squared_norms_are_exact_or_plainly_large():
+    values = np.array([2**26, -(2**26) + 1, 3])
+    assert field.squared_norm(values) == exact(values) @ exact(values)
+    for large in ([2**26, 2**26], [2**32], [-(2**63)], [2**26, 2**26, 1]):
+        assert field.squared_norm(np.array(large)) >= field.EXACT_FLOATS
 
 
 def test_signed_integers():

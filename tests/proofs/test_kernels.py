@@ -34,12 +34,13 @@ def plain_dot_products(vector, stream, checks):
     return dots
 
 
-@pytest.mark.parametrize("short", [0, 2**14], ids=["buckets", "written out"])
+@pytest.mark.parametrize("way", ["buckets", "written out"])
 @pytest.mark.parametrize(
     ("length", "checks"), [(1, 1), (5, 8), (32, 9), (33, 100), (1001, 17), (2**14, 3)]
 )
-def test_dot_products(monkeypatch, short, length, checks):
-    monkeypatch.setattr(wraparound, "_SHORT", short)
+def test_dot_products(monkeypatch, way, length, checks):
+    if way == "written out":
+        monkeypatch.setattr(wraparound.compiled, "kernels", lambda: None)
     small = np.random.default_rng(0).integers(1 - 2**32, 2**32, length)
     one_large = np.append(small[1:], -(2**62) - 1)
     for vector in (uniform(1, length), *map(field.from_signed, (small, one_large))):

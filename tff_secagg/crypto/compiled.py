@@ -3,6 +3,7 @@
 NumPy makes a pass through memory for each operation, where a loop that numba has
 compiled makes one for all of them. But loading numba takes half a second, which short
 vectors would need hundreds of rounds to repay. So kernels serve long vectors only.
+The exception is the products in a proof, which NumPy needs hundreds of passes for.
 
 The choice depends on nothing but the arrays at hand, so a call runs the same code
 whatever the process has done before. Both ways give the same bits.

@@ -5,6 +5,7 @@ wide product reduces with a few shifts and additions.
 
 NumPy has no 128-bit integers. So a product is computed from its factors' 32-bit
 *halves*, or in `matmul` from 16-bit *limbs*, and then put together by those two rules.
+That takes dozens of passes, so kernels compute products however few there are.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from tff_secagg.crypto import compiled
 from tff_secagg.crypto.compiled import kernels_for
 
 Elements = NDArray[np.uint64]
@@ -90,6 +92,10 @@ def from_halves(low: Integers, high: Integers) -> Elements:
 
 def multiply(left: Elements, right: Elements) -> Elements:
     """Return the products, element by element."""
+    if left.shape == right.shape and (kernels := compiled.kernels()):
+        out = np.empty(left.shape, np.uint64)
+        kernels.multiply(left.ravel(), right.ravel(), out.ravel())
+        return out
     a0, a1, b0, b1 = (h.view(np.uint64) for h in (*halves(left), *halves(right)))
     low, cross, other, high = map(halves, (a0 * b0, a0 * b1, a1 * b0, a1 * b1))
     at_32: Integers = low[1] + cross[0] + other[0]
@@ -103,8 +109,20 @@ def total(values: Elements) -> int:
     return (int(low.sum()) + (int(high.sum()) << 32)) % MODULUS
 
 
+def squared_norm(values: Integers) -> int:
+    """Return Σv² if it is below ``EXACT_FLOATS``, or else some number that is not.
+
+    A sum of squares in float64 is exact that far, and rounding never brings it back.
+    """
+    # BLAS would wake its threads, which then spin for longer than a proof takes.
+    return int(np.einsum("i,i", values, values, dtype=np.float64))
+
+
 def powers(base: int, count: int) -> Elements:
     """Return 1, base, base² and so on, ``count`` in all."""
+    if kernels := compiled.kernels():
+        kernels.powers(np.uint64(base % MODULUS), out := np.empty(count, np.uint64))
+        return out
     side = math.isqrt(count) + 1
     near, far = [1], [1]
     for _ in range(side):
@@ -129,12 +147,10 @@ def matmul(left: Elements, right: Elements) -> Elements:
     (rows, inner), columns = left.shape, right.shape[1]
     if inner > _LONGEST_PRODUCT:
         raise ValueError(f"A product of {inner} terms is too long to be exact.")
-    # With one row or column, making limbs would cost more than the product.
-    matrix = left if rows > 1 else right
-    if 1 in (rows, columns) and (kernels := kernels_for(matrix.ravel())):
-        low, high = np.empty((2, rows, columns), np.int64)
-        kernels.multiply_matrices(left, right, low, high)
-        return from_halves(low, high)
+    if kernels := compiled.kernels():
+        out = np.empty((rows, columns), np.uint64)
+        kernels.multiply_matrices(*map(np.ascontiguousarray, (left, right)), out)
+        return out
     left_limbs, right_limbs = _limbs(left).transpose(2, 0, 1), _limbs(right)
     products = np.zeros((4 * rows, 4 * columns), np.int64)
     for k in range(0, inner, _TILE):

@@ -15,14 +15,14 @@ import numba
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core.types import Type
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from tff_secagg.crypto.arrays import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Given = Sequence[ir.Value]
 _Instructions = tuple[object, Callable[..., object]]  # A signature, and what emits it.
-_32, _LOW_HALF = np.uint64(32), np.uint64(0xFFFFFFFF)
+_ZERO, _32, _LOW_HALF = np.uint64(0), np.uint64(32), np.uint64(0xFFFFFFFF)
 DIGITS = 7  # So many make 3⁷ buckets, which stay in the cache.
 _PATIENCE_SECONDS = 5  # For the lock: about as long as compiling without it takes.
 _TILE = 2048  # So many values, and what is made of them, stay in the fastest cache.
@@ -77,15 +77,24 @@ def _moved(_: object, value: Type, down: Type, mask: Type, up: Type) -> _Instruc
 
 
 @_instructions
-def _high_word(_: object, left: Type, right: Type) -> _Instructions:
-    """Return the upper 64 bits of a product."""
+def _add_product(_: object, total: Type, left: Type, right: Type) -> _Instructions:
+    """Return ``total + left * right``, for a total of three words, lowest first."""
 
     def write(_: object, code: ir.IRBuilder, __: object, given: _Given) -> ir.Value:
-        wide = ir.IntType(128)
-        product = code.mul(*(code.zext(factor, wide) for factor in given))
-        return code.trunc(code.lshr(product, wide(64)), ir.IntType(64))
+        words, *factors = given
+        wide = ir.IntType(192)
+        result = code.mul(*(code.zext(factor, wide) for factor in factors))
+        before = wide(0)
+        for at in range(3):
+            word = code.zext(code.extract_value(words, at), wide)
+            before = code.or_(before, code.shl(word, wide(64 * at)))
+        result = code.add(before, result)
+        for at in range(3):
+            word = code.trunc(code.lshr(result, wide(64 * at)), ir.IntType(64))
+            words = code.insert_value(words, word, at)
+        return words
 
-    return numba.uint64(numba.uint64, numba.uint64), write
+    return total(total, numba.uint64, numba.uint64), write
 
 
 @_instructions
@@ -231,21 +240,83 @@ def add_to_buckets(vector: Array, codes: Array, buckets: Array) -> None:
 
 
 @kernel
-def multiply_matrices(left: Array, right: Array, low: Array, high: Array) -> None:
-    """Write the product in the field as low + 2³²·high."""
+def fold_buckets(buckets: Array, sums: Array) -> None:
+    """Write for each digit the buckets where it is 2, less those where it is 0.
+
+    The buckets are left empty.
+    """
+    flat = buckets.ravel()
+    third = len(flat)
+    for digit in range(DIGITS):
+        third //= 3
+        zero, one, two = flat[:third], flat[third:], flat[2 * third :]
+        low = high = 0
+        for i in range(third // 2):
+            low += two[2 * i] - zero[2 * i]
+            high += two[2 * i + 1] - zero[2 * i + 1]
+        sums[digit, 0], sums[digit, 1] = low, high
+        for i in range(third):
+            zero[i] += one[i] + two[i]
+    flat[:] = 0
+
+
+@register_jitable
+def _reduced(words: Array) -> np.uint64:
+    """Return three words as an element of the field. The highest is below 2³¹."""
+    at_0, at_64, at_128 = words
+    # In the field, 2⁶⁴ is 2³² − 1 and 2⁹⁶ is −1.
+    added, taken = (at_64 & _LOW_HALF) * _LOW_HALF, at_64 >> _32 | at_128 << _32
+    rest = at_0 - taken - (_LOW_HALF if at_0 < taken else _ZERO)
+    total = rest + added
+    return total + _LOW_HALF if total < added or total > ~_LOW_HALF else total
+
+
+@register_jitable
+def _product(left: np.uint64, right: np.uint64) -> np.uint64:
+    return _reduced(_add_product((_ZERO, _ZERO, _ZERO), left, right))
+
+
+@kernel
+def multiply(left: Array, right: Array, out: Array) -> None:
+    """Write the products in the field, element by element."""
+    for i in range(len(out)):
+        out[i] = _product(left[i], right[i])
+
+
+@kernel
+def powers(base: np.uint64, out: Array) -> None:
+    """Write 1, base, base² and so on in the field, doubling their number each time."""
+    out[:1], done = 1, 1
+    while done < len(out):
+        following = out[done : 2 * done]
+        for i in range(len(following)):
+            following[i] = _product(out[i], base)
+        base, done = _product(base, base), 2 * done
+
+
+@kernel
+def multiply_matrices(left: Array, right: Array, out: Array) -> None:
+    """Write the product in the field. Each sum is reduced only once."""
     for row in range(left.shape[0]):
         for column in range(right.shape[1]):
-            at_0 = at_64 = at_128 = carries = np.uint64(0)
+            total = _ZERO, _ZERO, _ZERO
             for k in range(left.shape[1]):
-                a, b = left[row, k], right[k, column]
-                lower, upper = a * b, _high_word(a, b)
-                at_0 += lower
-                carries += np.uint64(at_0 < lower)
-                at_64 += upper
-                at_128 += np.uint64(at_64 < upper)
-            at_96, at_64 = at_64 >> _32, (at_64 & _LOW_HALF) + carries
-            low[row, column] = (at_0 & _LOW_HALF) - at_64 - at_96
-            high[row, column] = (at_0 >> _32) + at_64 - at_128
+                total = _add_product(total, left[row, k], right[k, column])
+            out[row, column] = _reduced(total)
+
+
+@kernel
+def add_gram(rows: Array, out: Array) -> None:
+    """Add the dot product of each pair of rows of integers."""
+    for start in range(0, rows.shape[1], _TILE):
+        for first in range(len(rows)):
+            left = rows[first, start : start + _TILE]
+            for second in range(first + 1):
+                right, total = rows[second, start : start + _TILE], 0
+                for i in range(len(left)):
+                    total += left[i] * right[i]
+                out[first, second] += total
+                out[second, first] = out[first, second]
 
 
 @kernel

@@ -83,8 +83,8 @@ class Circuits:
         statement, elements = self.statement, field.from_signed(values)
         y, ranged = np.split(elements, [statement.dimension])
         if statement.dimension:
-            floats = values[: statement.dimension].astype(np.float64)
-            if (norm := int(floats @ floats)) >= field.EXACT_FLOATS:
+            norm = field.squared_norm(values[: statement.dimension])
+            if norm >= field.EXACT_FLOATS:
                 norm = field.total(field.multiply(y, y))
             weight = int(ranged[0]) if statement.weighted else statement.bound
             ranged = np.concatenate([field.elements(norm, weight**2 - norm), ranged])

@@ -17,7 +17,7 @@ import functools
 
 import numpy as np
 
-from tff_secagg.crypto import field
+from tff_secagg.crypto import compiled, field
 from tff_secagg.crypto.field import MODULUS, Elements
 
 
@@ -104,14 +104,18 @@ class Table:
 
 def _gram(table: Elements) -> Elements:
     """Return the table times its transpose, quickly if all rows but one are small."""
-    small = field.to_signed(table[1:].ravel()).astype(np.float64)
-    small = small.reshape(-1, table.shape[1])
-    products = small @ small.T
-    # By Cauchy–Schwarz, no partial sum anywhere exceeds the largest diagonal entry.
-    if products.diagonal().max() >= field.EXACT_FLOATS:
+    small = field.to_signed(table[1:].ravel())
+    # By Cauchy–Schwarz, no partial sum anywhere exceeds the sum of all the squares.
+    if field.squared_norm(small) >= field.EXACT_FLOATS:
         return field.matmul(table, table.T)
+    rows = small.reshape(-1, table.shape[1])
+    if kernels := compiled.kernels():
+        kernels.add_gram(rows, products := np.zeros((len(rows), len(rows)), np.int64))
+    else:
+        floats = rows.astype(np.float64)
+        products = (floats @ floats.T).astype(np.int64)
     gram = np.empty((len(table), len(table)), np.uint64)
-    gram[1:, 1:] = field.from_signed(products.astype(np.int64))
+    gram[1:, 1:] = field.from_signed(products)
     gram[0] = gram[:, 0] = field.matmul(table, table[0, :, None]).ravel()
     return gram
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_secagg.crypto.field import MODULUS, Integers
+from tff_secagg.crypto.field import MODULUS, Integers, squared_norm
 from tff_secagg.errors import InputError
 from tff_secagg.proofs.ranges import bits_for
 from tff_secagg.support import limits
@@ -177,7 +177,5 @@ class Statement:
         if not all(0 <= v <= most for v, most in zip(rest, self.ranged, strict=True)):
             return False
         weight = rest[0] if self.weighted else self.bound
-        # A sum of squares in float64 is exact until it reaches 2⁵³, far above any ω²,
-        # and rounding never brings it back below that.
-        y = integers[: self.dimension].astype(np.float64)
-        return int(y @ y) <= weight**2
+        # The norm is exact up to 2⁵³, far above any ω².
+        return squared_norm(integers[: self.dimension]) <= weight**2

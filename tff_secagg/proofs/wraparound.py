@@ -4,10 +4,9 @@ The norm circuit proves Σy² only modulo q, so a huge y could wrap round and pa
 the dot product of a huge y with a random vector is large at least half of the time, so
 a hundred small ones rule that out.
 
-For a short y, the random vectors are written out and multiplied as floats. For a long
-one, a kernel takes seven random vectors at a time. It adds each element of y to one of
-3⁷ *buckets*, chosen by its seven entries, and the seven dot products then follow from
-the buckets alone.
+A kernel takes seven random vectors at a time. It adds each element of y to one of 3⁷
+*buckets*, chosen by its seven entries, and the seven dot products then follow from the
+buckets alone. Without numba, the vectors are written out and multiplied as floats.
 """
 
 from __future__ import annotations
@@ -24,7 +23,7 @@ from tff_secagg.proofs.xof import Xof
 # Row b has the four codes in byte b, and the entries that they stand for.
 _CODES = (np.arange(256)[:, None] >> np.arange(0, 8, 2)) & 3
 _ENTRIES = np.array([-1.0, 0, 0, 1])[_CODES]
-_SHORT = 2**14  # Up to this length, writing the entries out is the faster way.
+_SHORT = 2**14  # Up to this length, all the checks' entries are written out at once.
 _PIECE = 2**20  # So many 32-bit numbers add up exactly in a float64.
 _BLOCK = 2**28  # So many 32-bit numbers add up to what `field.from_halves` takes.
 
@@ -35,11 +34,10 @@ def dot_products(vector: Elements, codes: Xof, checks: int) -> Elements:
     Each z reads ⌈len(vector)/4⌉ bytes of ``codes``. A byte gives four entries, lowest
     two bits first: 0 stands for −1, 3 for 1, and the other two for 0.
     """
-    if len(vector) <= _SHORT:
-        return _written_out(vector, codes, checks)
-    # Writing these out takes longer than loading the kernels, however few there are.
     if kernels := compiled.kernels():
         return _by_buckets(kernels, vector, codes, checks)
+    if len(vector) <= _SHORT:
+        return _written_out(vector, codes, checks)
     return np.concatenate([_in_pieces(vector, codes) for _ in range(checks)])
 
 
@@ -63,18 +61,16 @@ def _by_buckets(
     group, gap = kernels.DIGITS, -len(vector) % 4
     padded = np.ascontiguousarray(vector)
     if gap:
-        padded = np.pad(padded, (0, gap))
-    # Row c has the entry of a group's check c that each bucket stands for.
-    signs = np.indices((3,) * group).reshape(group, -1) - 1
+        padded = np.concatenate([padded, np.zeros(gap, np.uint64)])
+    buckets = np.zeros((3**group, 2), np.int64)
     packed = np.zeros((group, len(padded) // 4), np.uint8)
     blocks = range(0, len(padded), _BLOCK)
     halves = np.empty((len(blocks), -(-checks // group) * group, 2), np.int64)
     for first in range(0, checks, group):
         codes.fill(packed[: checks - first].ravel())
         for start, sums in zip(blocks, halves, strict=True):
-            buckets = np.zeros((3**group, 2), np.int64)
             part = np.ascontiguousarray(packed[:, start // 4 : (start + _BLOCK) // 4])
             kernels.add_to_buckets(padded[start:], part, buckets)
-            sums[first : first + group] = signs @ buckets
+            kernels.fold_buckets(buckets, sums[first : first + group])
     by_block = field.from_halves(halves[:, :checks, 0], halves[:, :checks, 1])
     return functools.reduce(field.add, by_block)
