@@ -47,12 +47,18 @@ def demo() -> Timing:
     return Timing(np.diff(rounds).mean())
 
 
+def _robust_mean() -> Callable[[], tff.aggregators.WeightedAggregationFactory]:
+    import tff_secagg as sa
+
+    return getattr(sa, "robust_mean", sa.secure_mean)  # Its name in release 0.1.
+
+
 def build() -> Timing:
     import tensorflow_federated as tff
 
     import tff_secagg as sa
 
-    robust_mean, simulate = sa.robust_mean, sa.simulate  # Importing is not timed.
+    robust_mean, simulate = _robust_mean(), sa.simulate
     layers = [np.full(shape, 1e-3, np.float32) for shape in [(32, 32), (32,)] * 50]
     value_type = tff.to_type([(np.float32, layer.shape) for layer in layers])
     start = time.perf_counter()
@@ -115,7 +121,7 @@ def deep_fed_avg(stock: bool) -> Timing:
 
     import tff_secagg as sa
 
-    aggregator = tff.learning.secure_aggregator if stock else sa.robust_mean
+    aggregator = tff.learning.secure_aggregator if stock else _robust_mean()
     simulate, data = sa.simulate, _datasets(range(10), rows=40, inputs=32)
     start = time.perf_counter()
     process = _fed_avg([32] * 100 + [10], aggregator())
