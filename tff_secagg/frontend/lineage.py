@@ -7,7 +7,7 @@ It also lets a verifying protocol recognise the update of another library's aggr
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tff_secagg.frontend import types
@@ -18,18 +18,27 @@ def sources(
     outputs: Sequence[Spec], inputs: Sequence[Slot], needs: Sequence[frozenset[int]]
 ) -> list[Slot | None]:
     """Pair each output with an input of its shape that it depends on, in order."""
-    taken = Counter[Slot]()
+    taken = Counter[int]()  # By slot id.
     paired: list[Slot | None] = []
+    candidates = {needed: _by_shape(inputs, needed) for needed in set(needs)}
     for spec, needed in zip(outputs, needs, strict=True):
-        read = [inputs[at] for at in sorted(needed)]
-        alike = [slot for slot in read if _shape(slot.spec) == _shape(spec)]
-        if any(slot.place is Place.CLIENTS for slot in read):
-            alike = [slot for slot in alike if slot.place is Place.CLIENTS]
-        source = min(alike, key=taken.__getitem__, default=None)
+        alike = candidates[needed][_shape(spec)]
+        source = min(alike, key=lambda slot: taken[slot.id], default=None)
         if source is not None:
-            taken[source] += 1
+            taken[source.id] += 1
         paired.append(source)
     return paired
+
+
+def _by_shape(
+    inputs: Sequence[Slot], needed: frozenset[int]
+) -> defaultdict[object, list[Slot]]:
+    """Group the inputs that are needed. If clients hold any, only theirs count."""
+    read = [inputs[at] for at in sorted(needed)]
+    grouped = defaultdict[object, list[Slot]](list)
+    for slot in [slot for slot in read if slot.place is Place.CLIENTS] or read:
+        grouped[_shape(slot.spec)].append(slot)
+    return grouped
 
 
 def name(path: types.Path, source: Slot | None) -> str:

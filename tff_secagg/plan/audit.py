@@ -18,6 +18,7 @@ from tff_secagg.errors import InputError
 from tff_secagg.plan.coverage import Coverage
 from tff_secagg.plan.nodes import (
     Call,
+    Flow,
     Place,
     Plan,
     Reduction,
@@ -259,12 +260,8 @@ def _clients_secrets(plan: Plan) -> set[Slot]:
     secret = set(plan.held_by_clients)
     for call in plan.nodes:
         if isinstance(call, Call):
-            secret.update(
-                output
-                for at, output in call.outputs.items()
-                if call.place is Place.CLIENTS
-                or any(call.inputs[source] in secret for source in call.needs[at])
-            )
+            at_clients = call.place is Place.CLIENTS
+            secret.update(call.writes if at_clients else call.dependents(secret))
     return secret
 
 
@@ -294,22 +291,20 @@ def _results_reached(plan: Plan) -> dict[Slot, set[int]]:
         reached[slot].add(at)
     for node in reversed(plan.nodes):
         if isinstance(node, Call):
-            edges = [
-                (node.inputs[source], output)
-                for at, output in node.outputs.items()
-                for source in node.needs[at]
-            ]
+            flows = node.flows
         elif isinstance(node, Reduction):
-            edges = [
-                (source, term.result)
+            flows = tuple(
+                Flow((source,), (term.result,))
                 for term in node.terms
                 for source in (term.value, term.bound, node.weight)
                 if source is not None
-            ]
+            )
         else:
-            edges = [(read, write) for read in node.reads for write in node.writes]
-        for source, output in edges:
-            reached[source] |= reached[output]
+            flows = (Flow(node.reads, node.writes),)
+        for sources, outputs in flows:
+            results = set[int]().union(*(reached[output] for output in outputs))
+            for source in sources:
+                reached[source] |= results
     return reached
 
 

@@ -110,11 +110,7 @@ def _results_among(plan: Plan, slots: set[Slot]) -> tuple[int, ...]:
 
 def _spread(call: Call, slots: set[Slot], starts_here: bool) -> None:
     """Add the outputs that depend on ``slots``, or all if the set ``starts_here``."""
-    slots.update(
-        output
-        for at, output in call.outputs.items()
-        if starts_here or any(call.inputs[source] in slots for source in call.needs[at])
-    )
+    slots.update(call.writes if starts_here else call.dependents(slots))
 
 
 def _exposed(plan: Plan) -> set[Slot]:
@@ -124,10 +120,7 @@ def _exposed(plan: Plan) -> set[Slot]:
         if not isinstance(node, Call) or node.place is Place.CLIENTS:
             exposed.update(node.reads)
         elif not _adds_noise(node):
-            exposed.update(
-                node.inputs[source]
-                for at, output in node.outputs.items()
-                if output in exposed
-                for source in node.needs[at]
-            )
+            for flow in node.flows:
+                if not exposed.isdisjoint(flow.outputs):
+                    exposed.update(flow.sources)
     return exposed

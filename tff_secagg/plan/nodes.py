@@ -11,9 +11,11 @@ a client node that reads a server slot implies one.
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -116,6 +118,13 @@ class Slot:
         return self.spec
 
 
+class Flow(NamedTuple):
+    """Outputs that each depend on all of the same sources."""
+
+    sources: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+
 @dataclass(frozen=True)
 class Call:
     """Local work. Inputs and outputs are keyed by position, as pruning leaves gaps."""
@@ -126,6 +135,26 @@ class Call:
     outputs: Mapping[int, Slot]
     needs: Mapping[int, frozenset[int]]  # The inputs that each output depends on.
     marks: frozenset[Mark] = frozenset()
+
+    @cached_property
+    def flows(self) -> tuple[Flow, ...]:
+        """The outputs, grouped by the inputs that they depend on.
+
+        In training, every weight depends on all the others. One flow then stands for
+        as many edges as the square of their number.
+        """
+        grouped = defaultdict[frozenset[int], list[Slot]](list)
+        for at, output in self.outputs.items():
+            grouped[self.needs[at]].append(output)
+        return tuple(
+            Flow(tuple(self.inputs[at] for at in needed), tuple(outputs))
+            for needed, outputs in grouped.items()
+        )
+
+    def dependents(self, slots: set[Slot]) -> list[Slot]:
+        """Return the outputs that depend on any of ``slots``."""
+        touched = (flow for flow in self.flows if not slots.isdisjoint(flow.sources))
+        return [output for flow in touched for output in flow.outputs]
 
     @property
     def declared(self) -> Declaration:

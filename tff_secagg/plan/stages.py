@@ -159,9 +159,9 @@ def _inherited_declarations(plan: Plan) -> defaultdict[Slot, Declaration]:
     for call in _calls(plan.nodes):
         if call.place is Place.CLIENTS:
             own = call.declared
-            for at, output in call.outputs.items():
-                inherited = {declared[call.inputs[source]] for source in call.needs[at]}
-                declared[output] = declaration_in([own, *inherited])
+            for sources, outputs in call.flows:
+                joint = declaration_in([own, *{declared[slot] for slot in sources}])
+                declared.update(dict.fromkeys(outputs, joint))
     return declared
 
 
