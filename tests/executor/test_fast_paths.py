@@ -136,3 +136,36 @@ def test_threads_build_graphs_only_under_the_lock(monkeypatch):
         assert total(Lazy()) == 20
     assert any(name.startswith("tff_secagg") for name, _ in builders)
     assert all(held for _, held in builders)
+
+
+@pytest.mark.parametrize("patient", [True, False])
+def test_one_thread_compiles_a_function_while_the_others_wait(monkeypatch, patient):
+    """Without patience, a thread goes ahead, so no first call can block it for ever."""
+    call, first, joined = direct.call, {}, threading.Event()
+    overlaps = []
+
+    def watched(name, *arguments):
+        done = first.setdefault(name, own := threading.Event())
+        if done is own:
+            joined.wait(0.3 if patient else 60)
+        elif not done.is_set():
+            overlaps.append(name)
+            joined.set()
+        results = call(name, *arguments)
+        own.set()
+        return results
+
+    @tff.federated_computation(IDS)
+    def total(ids):
+        squares = tff.federated_map(local(lambda x: x * x), ids)
+        return tff.federated_secure_sum(squares, 99)
+
+    monkeypatch.setattr(compiled, "_cache", {})
+    monkeypatch.setattr(threads, "_cores", lambda: 2)
+    monkeypatch.setattr(threads, "_HEAVY_VALUES", 0)
+    monkeypatch.setattr(direct, "call", watched)
+    if not patient:
+        monkeypatch.setattr(fused, "_PATIENCE_SECONDS", 0.01)
+    with sa.simulate():
+        assert total([1, 2, 3, 4]) == 30
+    assert bool(overlaps) != patient

@@ -42,7 +42,11 @@ def configuration() -> ConfigProto:
     out constant expressions.
     """
     config = ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
-    config.graph_options.rewrite_options.constant_folding = RewriterConfig.OFF
+    passes = config.graph_options.rewrite_options
+    passes.constant_folding = RewriterConfig.OFF
+    # These two serve GPUs, yet take a fifth of the time to compile a deep model.
+    passes.layout_optimizer = RewriterConfig.OFF
+    passes.memory_optimization = RewriterConfig.NO_MEM_OPT
     return config
 
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -22,12 +23,13 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.eager import context
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
-from tff_secagg.executor import draws, protos
+from tff_secagg.executor import building, draws, protos
 from tff_secagg.executor.local_graph import LocalGraph
 from tff_secagg.executor.tuned import direct, functions
 from tff_secagg.plan.nodes import Call, Slot, TensorSpec
 
 _numbers = itertools.count()
+_PATIENCE_SECONDS = 60
 
 
 class FusedGraphs:
@@ -46,6 +48,7 @@ class FusedGraphs:
     ) -> None:
         self._name = f"tff_secagg_{next(_numbers)}"
         self._output_count = len(outputs)
+        self._first, self._has_run = threading.Lock(), False
         library = _join(self._name, calls, inputs, outputs, sliced)
         for function in library:
             context.context().add_function_def(function)
@@ -62,7 +65,26 @@ class FusedGraphs:
             token = convert_to_eager_tensor(os.urandom(16).hex(), eager)
         if draw:  # TensorFlow would keep the tensor of a Python integer for ever.
             number = convert_to_eager_tensor(np.array(draw, np.int64), eager)
-        return direct.call(self._name, [*inputs, token, number], self._output_count)
+        arguments = [*inputs, token, number]
+        if self._has_run:
+            return direct.call(self._name, arguments, self._output_count)
+        return self._first_call(arguments)
+
+    def _first_call(self, arguments: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """Let one thread go first, as TensorFlow compiles a function in its first call.
+
+        Each thread that came meanwhile would compile it too: seconds, for a deep model.
+        """
+        if self._first.acquire(blocking=False):
+            try:
+                return direct.call(self._name, arguments, self._output_count)
+            finally:
+                self._has_run = True
+                self._first.release()
+        # Waiting only saves work. It has a limit, in case the first call waits for us.
+        if not building.is_held() and self._first.acquire(timeout=_PATIENCE_SECONDS):
+            self._first.release()
+        return direct.call(self._name, arguments, self._output_count)
 
 
 def graph_of(call: Call) -> LocalGraph:
