@@ -20,7 +20,8 @@ _COHORT, _TIMED = 100, 7  # The cohort sets the width of Additive's ring.
 def _one_client(protocol: Protocol, size: int) -> tuple[float, int]:
     """Returns the median CPU milliseconds of all parties, and the bytes uploaded."""
     update = np.random.default_rng(0).normal(size=size)
-    update *= 0.99 * NORM_BOUND / np.linalg.norm(update)
+    # Not `np.linalg.norm`: BLAS's threads would spin on into the time that is measured.
+    update *= 0.99 * NORM_BOUND / np.sqrt(np.square(update).sum())
     values = [update.astype(np.int32) + NORM_BOUND, np.array(NORM_BOUND)]
     session = Session(RoundSettings(protocol, 1), weighted_update(size), range(_COHORT))
     group, times = session.group(range(_TIMED)), []
@@ -51,7 +52,7 @@ def main() -> None:
     for protocol in Verified(), Additive():  # Loads the compiled kernels.
         _one_client(protocol, 1_000_000)
     proofs = []
-    for size in 1000, 100_000, 1_000_000:
+    for size in 1000, 10_000, 100_000, 1_000_000:
         verified, sent = _one_client(Verified(), size)
         additive, unproven = _one_client(Additive(), size)
         proofs.append(
