@@ -20,6 +20,7 @@ from numba.extending import intrinsic, register_jitable
 from tff_secagg.crypto.arrays import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Words = tuple[np.uint64, np.uint64, np.uint64]  # A wide number, lowest word first.
 _Given = Sequence[ir.Value]
 _Instructions = tuple[object, Callable[..., object]]  # A signature, and what emits it.
 _ZERO, _32, _LOW_HALF = np.uint64(0), np.uint64(32), np.uint64(0xFFFFFFFF)
@@ -76,9 +77,13 @@ def _moved(_: object, value: Type, down: Type, mask: Type, up: Type) -> _Instruc
     return mask(mask, mask, mask, mask), write
 
 
-@_instructions
+def _wide_instructions(function: Callable[..., _Instructions]) -> Callable[..., _Words]:
+    return cast(Callable[..., _Words], intrinsic(function))
+
+
+@_wide_instructions
 def _add_product(_: object, total: Type, left: Type, right: Type) -> _Instructions:
-    """Return ``total + left * right``, for a total of three words, lowest first."""
+    """Return ``total + left * right``, for a total of three words."""
 
     def write(_: object, code: ir.IRBuilder, __: object, given: _Given) -> ir.Value:
         words, *factors = given
@@ -261,7 +266,7 @@ def fold_buckets(buckets: Array, sums: Array) -> None:
 
 
 @register_jitable
-def _reduced(words: Array) -> np.uint64:
+def _reduced(words: _Words) -> np.uint64:
     """Return three words as an element of the field. The highest is below 2³¹."""
     at_0, at_64, at_128 = words
     # In the field, 2⁶⁴ is 2³² − 1 and 2⁹⁶ is −1.
