@@ -24,6 +24,8 @@ import numpy as np
 from benchmarks.measure import ROOT, measure, peer_python, save
 from benchmarks.release_case import WORKS
 
+USUAL = [work for work in WORKS if work != "robust"]  # It adds about a minute.
+
 
 def _check_out(commit: str, tree: Path) -> None:
     archive = ["git", "archive", commit]
@@ -68,7 +70,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("commit", nargs="?", default="HEAD")
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=USUAL)
     parser.add_argument("--turns", type=int, default=1)
     parser.add_argument("--python", type=Path, help="one that can run COMMIT already")
     args = parser.parse_args()

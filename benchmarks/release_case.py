@@ -182,7 +182,7 @@ def experiment() -> Timing:
         async def release(self, value: object, key: int) -> None:
             ends.append(time.perf_counter())
 
-    ends, examples = [], {}
+    rounds, ends, examples = 5, [], {}
     for client, rows in enumerate(np.random.default_rng(0).integers(50, 151, 300)):
         pixels, label = _examples(client, rows, 784)
         images = pixels.reshape(-1, 28, 28)
@@ -194,14 +194,14 @@ def experiment() -> Timing:
         result = sa.run_experiment(
             process,
             clients,
-            rounds=7,
+            rounds=rounds,
             cohort_size=100,
             release_managers=[Stopwatch()],
             progress=False,
         )
     last = result.history.iloc[-1]
     numbers = [last.train_loss, last.train_num_examples, _change(first, result.state)]
-    return Timing(np.diff(ends[-7:]).mean(), numbers)
+    return Timing(np.diff(ends[-rounds:]).mean(), numbers)
 
 
 WORKS: dict[str, tuple[str, Callable[[], Timing]]] = {
@@ -212,7 +212,7 @@ WORKS: dict[str, tuple[str, Callable[[], Timing]]] = {
         functools.partial(deep_fed_avg, stock=True),
     ),
     "robust": (
-        "The same with `robust_mean`",
+        "Building FedAvg with `robust_mean` for 200 tensors, and its first round",
         functools.partial(deep_fed_avg, stock=False),
     ),
     "noise": ("`noise_for_epsilon` with sampling", noise),
