@@ -64,8 +64,10 @@ def run(sides: list[str], clients: int, size: int, repeats: int) -> dict[str, An
         measured = measure("tff_case", *sides, *options, "--save", path)
         expected, *others = np.load(path)
     for result in others:
-        # Stock TFF rounds to 2**-32 of a range that allows for heavy weights.
-        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-6)
+        # Stock TFF rounds to 2**-32 of a range that allows for heavy weights. In
+        # training, a last bit can also switch a ReLU, and so move a few weights.
+        tolerance = 1e-6 if size else 1e-5
+        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=tolerance)
     return measured
 
 

@@ -16,7 +16,8 @@ wherever the state would show.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -53,6 +54,19 @@ def _signature(spec: SequenceSpec) -> dict[str, list[object]]:
         "output_types": [component.dtype for component in components],
         "output_shapes": [component.shape for component in components],
     }
+
+
+def structure_key(element_spec: object) -> Hashable:
+    """Return a key for a dataset's ``element_spec``, with its containers and order."""
+    if type(element_spec) is tf.TensorSpec:
+        return element_spec.dtype, element_spec.shape._dims
+    if isinstance(element_spec, dict):
+        parts = [*element_spec, *map(structure_key, element_spec.values())]
+    elif isinstance(element_spec, tuple):
+        parts = list(map(structure_key, element_spec))
+    else:
+        return object()  # It equals no other key.
+    return cast(Hashable, (type(element_spec), *parts))
 
 
 def elements(variant: tf.Tensor, spec: SequenceSpec) -> Iterator[list[tf.Tensor]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -155,9 +155,9 @@ def _variant_of(
 
 
 # Most clients' elements have one structure, and checking it takes as long as a step of
-# training. An entry keeps the objects of its key alive, so that their ids stay theirs.
+# training. An entry keeps its TFF type alive, so that the id in its key stays unique.
 _checked = cachetools.LRUCache[
-    tuple[str, int], tuple[SequenceSpec, tuple[int, ...], object]
+    tuple[Hashable, int], tuple[SequenceSpec, tuple[int, ...], object]
 ](64)
 
 
@@ -166,7 +166,7 @@ def _spec_and_order(
     dataset: tf.data.Dataset, element_type: tff.Type, path: types.Path
 ) -> tuple[SequenceSpec, tuple[int, ...]]:
     """Check a dataset's elements. Return their description, and `_order_of`."""
-    key = repr(dataset.element_spec), id(element_type)
+    key = datasets.structure_key(dataset.element_spec), id(element_type)
     if key not in _checked:
         spec = types.sequence_spec(element_type)
         order = _order_of(dataset, element_type, path)
@@ -176,7 +176,7 @@ def _spec_and_order(
                 f"{element_type}. This computation's type has lost its containers, so "
                 "the order of any other container's fields cannot be checked."
             )
-        _checked[key] = spec, order, (dataset.element_spec, element_type)
+        _checked[key] = spec, order, element_type
     return _checked[key][:2]
 
 

@@ -18,7 +18,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import DatasetV2 as Dataset
 from tensorflow.python.data.util import nest, structure
 
-from tff_secagg.executor import building
+from tff_secagg.executor import building, datasets
 from tff_secagg.executor.pipelines.maps import NeedsTfData, map_of
 from tff_secagg.executor.pipelines.parsing import pipeline_of
 from tff_secagg.executor.pipelines.pipeline import Pipeline
@@ -29,8 +29,7 @@ _LARGEST_COUNT = 1 << 30  # TensorFlow takes any count up to this.
 
 class _Trace(NamedTuple):
     function: tf.types.experimental.ConcreteFunction
-    takes: object  # It keeps alive whatever the key names by its id.
-    gives: object
+    element_spec: object
 
 
 _traces = cachetools.LRUCache[Hashable, _Trace](64)
@@ -190,16 +189,16 @@ class DeferredDataset(Dataset):  # type: ignore[misc]
             or not _is_parallelism(num_parallel_calls)
         ):
             return Dataset.map(self, map_func, num_parallel_calls, *others, **options)
-        key = known, id(type(self._spec)), repr(self._spec)
+        key = known, datasets.structure_key(self._spec)
         if key not in _traces:
             mapped = Dataset.map(self, map_func, num_parallel_calls)
             function = mapped._map_func.function
             with contextlib.suppress(NeedsTfData):
                 map_of(function)  # A random op would have other seeds in each trace.
                 if trace_key(map_func) == known:  # Tracing may change what it reads.
-                    _traces[key] = _Trace(function, self._spec, mapped.element_spec)
+                    _traces[key] = _Trace(function, mapped.element_spec)
             return mapped
-        function, _, spec = _traces[key]
+        function, spec = _traces[key]
         return self._then(
             True,
             lambda pipeline: pipeline.map(map_of(function)),
