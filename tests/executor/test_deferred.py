@@ -143,6 +143,48 @@ def test_each_client_gets_what_create_tf_dataset_for_client_gives(preprocess, tr
     assert read(functools.partial(dataset_of, clients)) == expected
 
 
+@pytest.mark.parametrize(
+    ("arrays", "is_deferred"),
+    [
+        ({"y": np.arange(3), "x": np.ones((3, 2), np.float16)}, True),
+        (collections.OrderedDict(y=np.arange(6)[::2], x=np.zeros(3, bool)), True),
+        ((np.arange(3, dtype=np.uint8), np.eye(3).T), True),
+        ({"y": [1, 2, 3]}, False),
+        ({"y": np.array(["a", "b"])}, False),
+    ],
+)
+def test_arrays_in_memory_give_the_rows_of_from_tensor_slices(arrays, is_deferred):
+    clients = tff.simulation.datasets.TestClientData({"a": arrays})
+    ours, theirs = dataset_of(clients, "a"), clients.create_tf_dataset_for_client("a")
+    assert isinstance(ours, deferred.DeferredDataset) == is_deferred
+    assert repr(ours.element_spec) == repr(theirs.element_spec)
+    assert repr(list(ours)) == repr(list(theirs))
+
+    batch = tff.types.tensorflow_to_type(theirs.batch(2).element_spec)
+    first = tff.tensorflow.computation(
+        lambda data: data.reduce(0.0, lambda n, b: 2 * n + _weighted(b)),
+        tff.SequenceType(batch),
+    )
+    each = tff.federated_computation(
+        lambda data: tff.federated_map(first, data),
+        tff.FederatedType(tff.SequenceType(batch), tff.CLIENTS),
+    )
+    with sa.simulate(strict=False):
+        one, other = each([ours.batch(2), theirs.batch(2).filter(lambda *_: True)])
+    assert one == other > 0
+
+
+def _weighted(batch):
+    leaves = [
+        tf.strings.length(leaf) if leaf.dtype == tf.string else leaf
+        for leaf in tf.nest.flatten(batch)
+    ]
+    return sum(
+        at * tf.reduce_sum(tf.cast(leaf, tf.float32))
+        for at, leaf in enumerate(leaves, 1)
+    )
+
+
 def test_a_global_that_changes_between_rounds_is_seen(traces, monkeypatch):
     clients = CLIENTS.preprocess(as_tutorials_do)
     before = [elements(dataset_of(clients, "a")) for _ in range(2)]

@@ -58,7 +58,7 @@ def _signature(spec: SequenceSpec) -> dict[str, list[object]]:
 
 def structure_key(element_spec: object) -> Hashable:
     """Return a key for a dataset's ``element_spec``, with its containers and order."""
-    if type(element_spec) is tf.TensorSpec:
+    if isinstance(element_spec, tf.TensorSpec):
         return element_spec.dtype, element_spec.shape._dims
     if isinstance(element_spec, dict):
         parts = [*element_spec, *map(structure_key, element_spec.values())]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import cachetools
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import DatasetV2 as Dataset
 from tensorflow.python.data.util import nest, structure
@@ -44,6 +45,24 @@ def deferred(dataset: object) -> object:
             return dataset
         return DeferredDataset(pipeline, dataset.element_spec, lambda: dataset)
     return dataset
+
+
+def deferred_slices(arrays: object) -> DeferredDataset | None:
+    """Stand in for ``from_tensor_slices``, given arrays of numbers of equal length."""
+    whole = nest.flatten(arrays)
+    for array in whole:
+        if type(array) is not np.ndarray or array.dtype.kind not in "biuf":
+            return None
+        if not array.ndim or not array.dtype.isnative or len(array) != len(whole[0]):
+            return None
+    if not whole or not tf.executing_eagerly():
+        return None
+    specs = [tf.TensorSpec(array.shape[1:], array.dtype) for array in whole]
+    return DeferredDataset(
+        Pipeline.of_rows(whole),
+        nest.pack_sequence_as(arrays, specs),
+        lambda: Dataset.from_tensor_slices(arrays),
+    )
 
 
 def _is_count(value: object, least: int = -1) -> bool:

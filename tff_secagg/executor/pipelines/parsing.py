@@ -35,7 +35,7 @@ def pipeline_of(dataset: tf.data.Dataset) -> Pipeline:
         return known  # A `DeferredDataset` has it already.
     kind = type(dataset)
     if kind is from_tensor_slices_op._TensorSliceDataset:
-        return Pipeline.of_rows(dataset._tensors)
+        return _rows_of(dataset._tensors)
     if kind is zip_op._ZipDataset:
         return _zipped(dataset._inputs())
     if kind is concatenate_op._ConcatenateDataset:
@@ -75,8 +75,14 @@ def _last_step(dataset: tf.data.Dataset) -> Pipeline:
     raise NeedsTfData(f"it has a step of the kind {name}")
 
 
+def _rows_of(whole: list[tf.Tensor]) -> Pipeline:
+    if any(tensor.dtype in (tf.variant, tf.resource) for tensor in whole):
+        raise NeedsTfData("its rows are not plain tensors")
+    return Pipeline.of_rows(whole)
+
+
 def _zipped(sources: list[tf.data.Dataset]) -> Pipeline:
     if any(type(s) is not from_tensor_slices_op._TensorSliceDataset for s in sources):
         raise NeedsTfData("it zips more than from_tensor_slices")
     whole = [tensor for source in sources for tensor in source._tensors]
-    return Pipeline.of_rows(whole).take(min(map(len, whole)))
+    return _rows_of(whole).take(min(map(len, whole)))

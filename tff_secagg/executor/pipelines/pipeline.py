@@ -73,7 +73,7 @@ class Pipeline:
         repeats_shuffle: Whether such a shuffle has been repeated already.
     """
 
-    whole: Sequence[tf.Tensor]
+    whole: Sequence[tf.Tensor]  # Or arrays.
     length: float
     choose: Callable[[int, int], Elements]
     maps: tuple[AppliedMap, ...] = ()
@@ -84,8 +84,6 @@ class Pipeline:
     @classmethod
     def of_rows(cls, whole: Sequence[tf.Tensor]) -> Pipeline:
         """Do as ``from_tensor_slices`` does."""
-        if any(tensor.dtype in (tf.variant, tf.resource) for tensor in whole):
-            raise NeedsTfData("its rows are not plain tensors")
         return cls(whole, len(whole[0]), lambda count, _: Elements(np.arange(count)))
 
     def first(self, count: float, epoch: int) -> Elements:

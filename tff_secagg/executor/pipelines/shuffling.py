@@ -7,17 +7,13 @@ size ahead. Its random numbers are the 32-bit words of a Philox stream.
 
 from __future__ import annotations
 
-import functools
 from typing import TypeAlias
 
 import numpy as np
-import tensorflow as tf
+import randomgen
 from numpy.typing import NDArray
 
 Seeds: TypeAlias = tuple[int, int]
-
-_PHILOX = 1  # TensorFlow's number for the algorithm.
-_WORDS_KEPT = 1024  # Clients often share a seed, and few need more of its stream.
 
 
 def seeds_of_epoch(seeds: Seeds, epoch: int) -> Seeds:
@@ -37,23 +33,8 @@ def shuffled(length: int, count: int, buffer: int, seeds: Seeds) -> NDArray[np.i
 
 
 def _words(seeds: Seeds, count: int) -> NDArray[np.int64]:
-    if count <= _WORDS_KEPT:
-        return _first_words(seeds)[:count]
-    return _stream(seeds, count)
-
-
-@functools.lru_cache(256)
-def _first_words(seeds: Seeds) -> NDArray[np.int64]:
-    return _stream(seeds, _WORDS_KEPT)
-
-
-def _stream(seeds: Seeds, count: int) -> NDArray[np.int64]:
-    key, high = np.array(seeds, np.int64).view(np.uint64)
-    words = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=np.array([count]),
-        key=np.array([key]),
-        counter=np.array([0, high], np.uint64),
-        alg=_PHILOX,
-        dtype=tf.uint32,
-    )
-    return np.asarray(words, np.int64)
+    key, high = (seed % 2**64 for seed in seeds)
+    # This generator steps its counter before it uses it, and TensorFlow's afterwards.
+    counter = ((high << 64) - 1) % 2**128
+    stream = randomgen.Philox(key=key, counter=counter, number=4, width=32)
+    return np.asarray(stream.random_raw(count), np.int64)
