@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg.executor.tuned import inline
-from tff_secagg.runtime import threads
+from tff_secagg.runtime import compiled, threads
 
 OWN = "graphs compiled, and run on the client's own thread"
 SHARED = "graphs compiled, and run on TensorFlow's threads"
@@ -62,8 +62,14 @@ def test_other_sessions_keep_the_threads_of_the_process():
     assert inline._switches().shares_threads.value
 
 
-def test_a_tensorflow_without_the_switches_uses_its_own_threads(monkeypatch):
-    monkeypatch.setattr(inline, "_SHARES_THREADS", "no_such_symbol")
+@pytest.mark.parametrize(
+    "obstacle", [("_SHARES_THREADS", "no_such_symbol"), ("LARGEST_REUSED_BYTES", 7)]
+)
+def test_without_the_switches_or_for_huge_tensors_threads_are_shared(
+    obstacle, monkeypatch
+):
+    monkeypatch.setattr(compiled, "_cache", {})
+    monkeypatch.setattr(inline, *obstacle)
     monkeypatch.setattr(inline, "_switches", inline._switches.__wrapped__)
     with sa.simulate() as run:
         assert summing(lambda x: tf.cast(x, tf.int32))([[1, 2]] * 3).tolist() == [3, 6]

@@ -37,11 +37,11 @@ from tff_secagg.protocols import Plaintext
 from tff_secagg.runtime.settings import Settings
 from tff_secagg.runtime.turn import StageInputs
 
-# From here on threads pay. Such a client needs about 2 ms of CPU.
-_HEAVY_VALUES = 1 << 17
+# From here on threads pay. Such a client needs about half a millisecond of CPU.
+_HEAVY_VALUES = 1 << 14
 # What a training step, and each number in its batch, count as. With a tiny model,
 # threads break even at four batches.
-_VALUES_FOR_A_BATCH, _VALUES_FOR_A_FEATURE = 1 << 15, 8
+_VALUES_FOR_A_BATCH, _VALUES_FOR_A_FEATURE = 1 << 12, 1
 # Ops whose work does not follow from the size of a graph's inputs and outputs.
 _LOOP_OPS = {"While", "StatelessWhile", "Enter"}
 

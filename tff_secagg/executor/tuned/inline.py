@@ -10,7 +10,7 @@ thread, and two switches in TensorFlow's C++ library do the rest:
 - TensorFlow's own threads read a subnormal float as zero. Ours must too, or results
   would depend on the path.
 
-Python has no other way to reach either. If a build lacks one, `is_available` is false.
+Python has no other way to reach either. If a build lacks one, no step runs inline.
 A session takes and returns NumPy arrays, so no dataset can pass.
 """
 
@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from tff_secagg.executor import arithmetic, protos
 from tff_secagg.executor.tensors import Value, as_array
+from tff_secagg.plan.nodes import SequenceSpec, Slot, TensorSpec
+from tff_secagg.support.memory import LARGEST_REUSED_BYTES
 
 _SHARES_THREADS = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
 _GET_DENORMALS = "_ZN3tsl4port16GetDenormalStateEv"
@@ -61,7 +64,16 @@ def _switches() -> _Switches | None:
         return None
 
 
-def is_available() -> bool:
+def suits(inputs: Sequence[Slot], outputs: Sequence[Slot]) -> bool:
+    """Tell whether a step can run inline, and would gain by it."""
+    if any(isinstance(slot.spec, SequenceSpec) for slot in outputs):
+        return False
+    for spec in (slot.spec for slot in inputs):
+        # A session copies its results, which is slow if that takes fresh memory.
+        if isinstance(spec, TensorSpec) and (
+            math.prod(spec.smallest_shape) * spec.dtype.itemsize > LARGEST_REUSED_BYTES
+        ):
+            return False
     return _switches() is not None
 
 

@@ -35,7 +35,7 @@ class TunedStep:
         self._sequences = [
             at for at, slot in enumerate(inputs) if isinstance(slot.spec, SequenceSpec)
         ]
-        self._gives_dataset = any(isinstance(s.spec, SequenceSpec) for s in outputs)
+        self._suits_inline = inline.suits(inputs, outputs)
         graphs = list(map(graph_of, calls))
         self._reads_once = bool(self._sequences) and all(map(reduces_once, graphs))
         self._seeded = graphs[0] if draws.is_seeded(graphs[0]) else None
@@ -69,8 +69,7 @@ class TunedStep:
         """Choose the form of this call, and return it with the function's inputs."""
         given = [values[at] for at in self._sequences]
         slices = [data for data in given if isinstance(data, SlicedBatches)]
-        in_line = runner.has_own_core and inline.is_available()
-        form = Form(inline=in_line and not self._gives_dataset)
+        form = Form(inline=runner.has_own_core and self._suits_inline)
         if slices:
             form = form._replace(sliced=True, maps=slices[0].maps)
         if given and (reason := self._why_not_sliced(given, form)):
