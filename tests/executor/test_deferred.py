@@ -13,7 +13,7 @@ from tensorflow.python.data.ops import structured_function
 import tff_secagg as sa
 from tff_secagg.executor.pipelines import deferred
 from tff_secagg.executor.pipelines.purity import trace_key
-from tff_secagg.frontend.client_data import dataset_of
+from tff_secagg.experiments.client_data import dataset_of
 
 ROWS = {"x": np.arange(24, dtype=np.int64)}
 CLIENTS = sa.data.partition_by_client(ROWS, list("aaaaabbbbbbbbccccccccccc"))
@@ -105,6 +105,15 @@ def with_a_random_op(dataset):
     return dataset.map(noisy).batch(3)
 
 
+def with_an_eager_draw(dataset):
+    def shifted(row):
+        with tf.init_scope():
+            shift = tf.random.uniform([], 0, 999, tf.int64)
+        return row["x"] + shift
+
+    return dataset.map(shifted).batch(3)
+
+
 def with_a_list_that_is_used_up(dataset):
     left = [1, 2]
 
@@ -123,6 +132,7 @@ def with_a_list_that_is_used_up(dataset):
         in_a_loop,
         with_a_random_constant,
         with_a_random_op,
+        with_an_eager_draw,
         with_a_list_that_is_used_up,
         lambda dataset: dataset.shuffle(9).shuffle(4).batch(2, True).unbatch(),
         lambda dataset: dataset.repeat(tf.constant(2, tf.int64)).batch(np.int64(3)),

@@ -15,7 +15,7 @@ The other files fall into four kinds:
 
 - What is run, and by whom: `local_graph.py`, `runner.py`, and, for the calls that are
   not TensorFlow graphs, `sequences.py` and `xla.py`.
-- Values at run time: `tensors.py`, `datasets.py` and `batches.py`.
+- Values at run time: `tensors.py`, `datasets.py` and `pipelines/`.
 - Changes to a graph that both paths make, as they settle what a program means:
   `initializers.py`, `program_order.py`, `arithmetic.py`, `draws.py`, `secret_draws.py`
   and `attack_points.py`.

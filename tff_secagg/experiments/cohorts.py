@@ -18,8 +18,8 @@ import numpy as np
 
 from tff_secagg.crypto import noise
 from tff_secagg.errors import InputError
+from tff_secagg.experiments.client_data import dataset_of
 from tff_secagg.experiments.streams import Purpose, Streams
-from tff_secagg.frontend.client_data import dataset_of
 from tff_secagg.runtime.round_context import Roster
 from tff_secagg.support import limits
 from tff_secagg.support.checks import whole_number

@@ -19,7 +19,8 @@ This is the route of one client's upload, from `simulate` to the released sum:
 5. `clients.py`: a thread takes the clients of its group one after another.
 6. `turn.py`: the client receives the broadcast, and runs its graphs in `executor/`. The
    last of those are the aggregator's, which encode its update as integers.
-   `Turn.upload` hands the integers to the `ClientGroup`.
+   `clients.py` hands the integers to the `ClientGroup`, several clients' at once if
+   they are small.
 7. `network/client_group.py`: `ClientGroup.upload` puts the integers into the ring
    (`Layout.encode`), and the protocol's client splits them into shares, as in
    `protocols/multi_server/additive.py`. `network/delivery.py` hands each share to its

@@ -214,7 +214,8 @@ class DeferredDataset(Dataset):  # type: ignore[misc]
             function = mapped._map_func.function
             with contextlib.suppress(NeedsTfData):
                 map_of(function)  # A random op would have other seeds in each trace.
-                if trace_key(map_func) == known:  # Tracing may change what it reads.
+                # Tracing may change what it reads, or compute a tensor eagerly.
+                if trace_key(map_func) == known and not function.captured_inputs:
                     _traces[key] = _Trace(function, mapped.element_spec)
             return mapped
         function, spec = _traces[key]

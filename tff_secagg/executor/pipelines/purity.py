@@ -73,14 +73,15 @@ def _is_constant(value: object) -> bool:
 
 def _read_by(function: FunctionType) -> list[object]:
     """Return the values from outside that a function may read."""
+    scope = collections.ChainMap(function.__globals__, vars(builtins))
     try:
         values = [cell.cell_contents for cell in function.__closure__ or ()]
         for name, attribute in _globals_in(function.__code__):
-            value = function.__globals__.get(name, vars(builtins).get(name, builtins))
+            value = scope[name]
             if isinstance(value, ModuleType) and value is not tf:
                 value = getattr(value, attribute)
             values.append(value)
-    except (AttributeError, ValueError):  # A name has no value yet.
+    except (AttributeError, KeyError, ValueError):  # A name has no value yet.
         raise _Unknown from None
     return [function.__defaults__, function.__kwdefaults__, *values]
 

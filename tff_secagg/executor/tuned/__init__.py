@@ -10,7 +10,8 @@ session gave for free must then be arranged: nothing may pass from one call to t
    `resources.py` makes variables private to a call and `loops.py` rewrites the training
    loop.
 2. `fused.py` joins a party's neighbouring functions into one.
-3. `step.py` makes that a step of a `Program`, and `direct.py` calls it.
+3. `step.py` makes that a step of a `Program`, and `inline.py` calls it on the
+   client's own thread, or `direct.py` on TensorFlow's.
 
 Two more rewrites serve the extremes of size. `stacked.py` runs many small clients in
 one call, and `fused_encoding.py` speeds up the encoding of one large upload.
