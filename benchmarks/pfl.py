@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.measure import ROOT, peer_python, save
 
-CLIENTS, ROUNDS = 50, 21
+CLIENTS, ROUNDS = 50, 201
 
 
 def main() -> None:
@@ -50,12 +50,12 @@ def main() -> None:
                 own_loss = output.metrics["client_work"]["train"]["loss"]
                 np.testing.assert_allclose(own_loss, loss, rtol=1e-5)
     own, other = statistics.median(ours[1:]), statistics.median(theirs[1:])
-    ratios = np.divide(theirs[1:], ours[1:])
+    low, high = np.percentile(np.divide(theirs[1:], ours[1:]), [10, 90])
     save("pfl", {"ours": own, "peer": other})
-    print("| Work | Ours | pfl | Faster by | Range |\n|---|--:|--:|--:|--:|")
+    print("| Work | Ours | pfl | Faster by | Middle 80% |\n|---|--:|--:|--:|--:|")
     print(
         f"| Stock secure FedAvg, {CLIENTS} clients | {own:.3f} s | {other:.3f} s "
-        f"| {other / own:.2f}× | {ratios.min():.2f} to {ratios.max():.2f} |"
+        f"| {other / own:.2f}× | {low:.2f} to {high:.2f} |"
     )
 
 

@@ -32,16 +32,24 @@ def main() -> None:
     runtimes = json.loads((FOLDER / "runtimes.json").read_text())
     pairwise = json.loads((FOLDER / "pairwise.json").read_text())
     pfl = json.loads((FOLDER / "pfl.json").read_text())
-    figure = Figure(figsize=(9, 7), layout="constrained")
-    top, middle, bottom = figure.subplots(3, height_ratios=[4, 1, 3])
-    draw(
-        top,
-        [row["title"].replace("`", "") for row in runtimes],
-        [row["ours"]["steady"] for row in runtimes],
-        [row["peer"]["steady"] for row in runtimes],
-        "TFF, no secrecy" if runtimes[0]["against"] == "tff" else "Plaintext",
-        "seconds per round",
-    )
+    figure = Figure(figsize=(9, 10), layout="constrained")
+    top, bare, middle, bottom = figure.subplots(4, height_ratios=[9, 2, 1, 3])
+    peers = {
+        "tff": (top, "TFF, no secrecy"),
+        "plaintext": (top, "Plaintext"),
+        "bare": (bare, "A bare loop, no secrecy"),
+    }
+    for against, (axes, peer) in peers.items():
+        if rows := [row for row in runtimes if row["against"] == against]:
+            draw(
+                axes,
+                [row["title"].replace("`", "") for row in rows],
+                [row["ours"]["steady"] for row in rows],
+                [row["peer"]["steady"] for row in rows],
+                peer,
+                "seconds per round",
+            )
+    bare.set_xlim(0, 1.7 * bare.get_xlim()[1])  # Room for the legend.
     same = ["The same FedAvg round"], [pfl["ours"]], [pfl["peer"]]
     draw(middle, *same, "pfl-research, no secrecy", "seconds per round")
     middle.set_xlim(0, 2.5 * max(pfl.values()))  # Room for the legend.
