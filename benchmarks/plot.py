@@ -50,7 +50,7 @@ def main() -> None:
                 "seconds per round",
             )
     bare.set_xlim(0, 1.7 * bare.get_xlim()[1])  # Room for the legend.
-    same = ["The same FedAvg round"], [pfl["ours"]], [pfl["peer"]]
+    same = ["Stock secure FedAvg, 784-128-10, 50 clients"], [pfl["ours"]], [pfl["peer"]]
     draw(middle, *same, "pfl-research, no secrecy", "seconds per round")
     middle.set_xlim(0, 2.5 * max(pfl.values()))  # Room for the legend.
     title = "Pairwise, {clients} × {length:,}, {dropouts} drop"
