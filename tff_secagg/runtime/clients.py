@@ -3,8 +3,8 @@
 Keeping every client's update until the end would make memory grow with the cohort. So
 the clients are streamed. Each thread has a group of them, and the network's
 `ClientGroup` for that group, which adds each secure upload to partial sums as it
-arrives. All that remains of a client afterwards is what a later stage or the result
-needs.
+arrives. Small clients do their work one after another, and then upload together. All
+that remains of a client afterwards is what a later stage or the result needs.
 
 Secure sums are of integers, so their order does not matter. Aggregations in the clear
 may depend on it, and must take clients in the cohort's order, as TFF's do. A thread
