@@ -19,6 +19,16 @@ def check_model_fn(name: str, model_fn: object) -> None:
         )
 
 
+def check_returned_model(name: str, model: object) -> None:
+    """Refuse what the function ``name`` returned, unless we can train it."""
+    refuse_keras_3(model)
+    if not isinstance(model, tf.keras.Model):
+        raise InputError(
+            f"{name} returned a {type(model).__name__}, not a Keras model."
+        )
+    check_usual_training(model)
+
+
 def check_optimizer(name: str, optimizer: object) -> None:
     if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
         raise InputError(

@@ -15,9 +15,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.errors import InputError
-from tff_secagg.processes.checks import check_model_fn, check_usual_training
+from tff_secagg.processes.checks import check_model_fn, check_returned_model
 from tff_secagg.processes.local import constrained
 from tff_secagg.processes.typed import KerasModelFn, Loss, Optimizer
 
@@ -58,12 +57,7 @@ class TrainedModel:
     def unbuilt(self) -> tf.keras.Model:
         """Return a new model, which may make its weights at its first call."""
         model = self._model_fn()
-        refuse_keras_3(model)
-        if not isinstance(model, tf.keras.Model):
-            raise InputError(
-                f"{self._name} returned a {type(model).__name__}, not a Keras model."
-            )
-        check_usual_training(model)
+        check_returned_model(self._name, model)
         return model
 
     def build(self) -> tf.keras.Model:

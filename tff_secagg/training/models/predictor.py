@@ -19,12 +19,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.data import Examples
 from tff_secagg.data.checks import Array
 from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.errors import InputError
-from tff_secagg.processes.checks import check_usual_training
+from tff_secagg.processes.checks import check_returned_model
 from tff_secagg.processes.local import LocalModel
 from tff_secagg.training.models.objective import Binary, Classes, Objective, Target
 from tff_secagg.training.models.user_model import brief, user_model_fn
@@ -87,12 +86,7 @@ class Predictor:
     def build(self) -> tf.keras.Model:
         """Return a new Keras model that is built and not compiled."""
         model = self._build()
-        refuse_keras_3(model)
-        if not isinstance(model, tf.keras.Model):
-            raise InputError(
-                f"{self._name} returned a {type(model).__name__}, not a Keras model."
-            )
-        check_usual_training(model)
+        check_returned_model(self._name, model)
         if not model.built:
             model(tf.keras.Input(self.input_shape))
         if getattr(model, "optimizer", None) is not None and model.inputs:
