@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from tff_secagg import sharefiles
 from tff_secagg.errors import InputError
@@ -150,3 +151,35 @@ def test_a_safetensors_type_that_numpy_lacks_is_named():
     content = len(header).to_bytes(8, "little") + header + bytes(2)
     Path("model.safetensors").write_bytes(content)
     refused("'w' has the type F8_E4M3", sharefiles.split, "model.safetensors", "shares")
+
+
+@pytest.mark.parametrize(
+    ("names", "unfit", "cause", "fit"),
+    [
+        (["__metadata__"], "safetensors", "'__metadata__': safetensors keeps", "npz"),
+        (["a\0b"], "npz", "null character", "safetensors"),
+        (["é" * 2**15], "npz", "too long", "safetensors"),
+        (["a", "a.npy"], "npz", "in place of the layer 'a.npy'", "safetensors"),
+    ],
+    ids=["metadata", "null", "long", "suffix"],
+)
+def test_a_name_that_one_format_cannot_hold_fits_the_other(names, unfit, cause, fit):
+    model = {name: np.full(2, index + 1.0) for index, name in enumerate(names)}
+    first, second = sharefiles.split([model, model], "shares").shares.values()
+    refused(cause, sharefiles.combine, first + second, model, f"sum.{unfit}")
+    sharefiles.combine(first + second, model, f"sum.{fit}")
+    load = np.load if fit == "npz" else safetensors.numpy.load_file
+    written = {name: layer.tolist() for name, layer in load(f"sum.{fit}").items()}
+    assert written == {name: (2 * layer).tolist() for name, layer in model.items()}
+
+
+@pytest.mark.parametrize("out", ["sum.npz", "sum.safetensors"])
+def test_a_name_that_is_not_unicode_is_not_written(out):
+    model = {"\ud800": np.ones(2)}
+    first, second = sharefiles.split([model, model], "shares").shares.values()
+    refused("not valid Unicode", sharefiles.combine, first + second, model, out)
+
+
+def test_layers_whose_names_read_alike_are_not_merged():
+    model = {0: np.ones(2), 1: np.ones(2), "1": np.zeros(2)}
+    refused("several layers called '1'", sharefiles.split, model, "shares")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ PathLike = str | os.PathLike[str]
 Model = PathLike | Mapping[str, ArrayLike] | Sequence[ArrayLike]
 
 _MAX_VALUES = 2**30
+_MAX_ZIP_NAME_BYTES = 2**16 - 1
 
 
 def is_weight_list(model: object) -> TypeGuard[Sequence[ArrayLike]]:
@@ -40,6 +42,9 @@ def read_model(model: object, source: str) -> dict[str, Array]:
         model = _read_file(Path(model))
     if isinstance(model, Mapping):
         layers = {str(name): model[name] for name in sorted(model, key=str)}
+        if len(layers) < len(model):
+            [(twice, _)] = collections.Counter(map(str, model)).most_common(1)
+            raise InputError(f"{source} has several layers called {twice!r}.")
     elif is_weight_list(model):
         layers = {f"arr_{index}": layer for index, layer in enumerate(model)}
     else:
@@ -56,6 +61,11 @@ def read_model(model: object, source: str) -> dict[str, Array]:
 
 def write_model(layers: Mapping[str, Array], path: Path, overwrite: bool) -> None:
     is_npz = _is_npz(path)
+    for name in layers:
+        if problem := _why_unwritable(name, layers, is_npz):
+            raise InputError(
+                f"{path} cannot hold a layer called {name[:80]!r}: {problem}."
+            )
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path, overwrite=overwrite) as partial:
         if not is_npz:
@@ -66,6 +76,27 @@ def write_model(layers: Mapping[str, Array], path: Path, overwrite: bool) -> Non
             for name, array in layers.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
+
+
+def _why_unwritable(name: str, layers: Mapping[str, Array], is_npz: bool) -> str:
+    """Say why a layer could not be read back under this name, if it could not."""
+    try:
+        member = f"{name}.npy".encode()
+    except UnicodeEncodeError:
+        return "that is not valid Unicode. Rename the layer"
+    if not is_npz:
+        if name == "__metadata__":
+            return "safetensors keeps that name for itself. Write an .npz file"
+        return ""
+    if "\0" in name:
+        problem = "a zip file ends a name at a null character"
+    elif len(member) > _MAX_ZIP_NAME_BYTES:
+        problem = "that is too long a name for a zip file"
+    elif f"{name}.npy" in layers:
+        problem = f"NumPy would read it in place of the layer '{name}.npy'"
+    else:
+        return ""
+    return f"{problem}. Write a .safetensors file"
 
 
 def _is_npz(path: Path) -> bool:
