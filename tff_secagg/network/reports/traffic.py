@@ -18,7 +18,7 @@ import numpy as np
 
 from tff_secagg.crypto.arrays import Array
 from tff_secagg.network.channel import Record
-from tff_secagg.protocols import Protocol, Round
+from tff_secagg.protocols import Protocol, Round, Segment
 from tff_secagg.protocols.wire import UPLOAD, VERIFY, client_name, client_position
 from tff_secagg.support.text_tables import html_table, text_table
 
@@ -37,6 +37,13 @@ class TensorTraffic(NamedTuple):
     parameters: int
     bytes: int
     clear_bytes: int
+
+
+def _clear_bytes(segment: Segment) -> int:
+    """Return what a tensor takes when it is sent without a protocol."""
+    if segment.clear_bytes is None:
+        return segment.size * ((segment.largest.bit_length() + 7) // 8)
+    return segment.size * segment.clear_bytes
 
 
 class _Column:
@@ -106,7 +113,7 @@ class Traffic:
                 "upload",
                 s.size,
                 protocol._segment_bytes(s, moduli),
-                s.size * (s.clear_bytes or (s.largest.bit_length() + 7) // 8),
+                _clear_bytes(s),
             )
             for s, moduli in zip(layout.segments, layout.moduli, strict=True)
         ]
