@@ -18,8 +18,10 @@ import numpy as np
 from tff_secagg.errors import InputError
 from tff_secagg.network import by_client
 from tff_secagg.network.by_client import ByClient, Floats, Ids
+from tff_secagg.network.clock.lateness import late_share
+from tff_secagg.network.clock.links import Network, check_network
 from tff_secagg.network.fates import Event, Fates
-from tff_secagg.protocols import Protocol
+from tff_secagg.protocols import Pairwise, Protocol
 from tff_secagg.protocols.wire import UPLOAD, client_name, client_position, server_name
 from tff_secagg.support import limits
 from tff_secagg.support.checks import fraction, store, whole_number
@@ -31,6 +33,8 @@ _STAND_INS = {
     **dict.fromkeys(("verify", "agree", "release", "unmask"), AFTER_UPLOAD),
 }
 _RARELY = 1e-6  # How often a draw may pass `Dropout.tolerance`.
+_USUAL_BITS = 48  # Above what the default encoding of a mean takes.
+_MOST_BITS = 1_024
 _CLIENTS, _SERVERS = 0, 1  # Each role draws from a stream of its own.
 
 _Named = Iterable[int] | Mapping[int, str]
@@ -103,11 +107,26 @@ class Dropout:
                 "parties vanish at random phases of the first stage."
             )
 
-    def tolerance(self, clients: int) -> float:
+    def tolerance(
+        self,
+        clients: int,
+        *,
+        network: Network | None = None,
+        parameters: int | None = None,
+        bits: int | None = None,
+    ) -> float:
         """Find the ``dropout`` for which to size ``Pairwise``.
+
+        To ``Pairwise``, a client that misses a deadline is one more dropout. The chance
+        of that is estimated on the high side, for a client that downloads a float32
+        model and uploads an update of it.
 
         Args:
             clients: The size of the cohort, at most 10,000,000.
+            network: Allow for the clients that miss this network's deadline too.
+            parameters: How many values a client uploads. A deadline needs it.
+            bits: What each value takes, at most 1,024. The default, 48, is above what
+                the means send by default.
 
         Returns:
             A fraction of the cohort that the random draw passes less than once in a
@@ -115,22 +134,21 @@ class Dropout:
             rates by client, the highest counts.
 
         Raises:
-            InputError: ``clients`` is out of range.
+            InputError: A number is out of range, or the network has a deadline and
+                ``parameters`` is missing.
 
         Example:
             >>> import tff_secagg as sa
             >>> sa.Dropout(0.1).tolerance(100)
             0.27
+            >>> phones = sa.Network.preset("phones", deadline=15)
+            >>> sa.Dropout(0.1).tolerance(100, network=phones, parameters=100_000)
+            0.34
         """
-        from scipy.special import bdtrc  # bdtrc(k, n, p) is P[Binomial(n, p) > k].
-
         clients = whole_number("clients", clients, 0, limits.CLIENTS)
         rate = by_client.highest(self.rate)
-        allowed = range(min(clients - 2, clients * 9 // 10 - 1))
-        lost = bisect.bisect_left(
-            allowed, True, key=lambda k: bdtrc(k, clients, rate) < _RARELY
-        )
-        return lost / max(clients, 1)
+        late = _chance_of_being_late(clients, network, parameters, bits)
+        return _rarely_passed(clients, rate + (1 - rate) * late)
 
     def schedule(
         self,
@@ -192,6 +210,36 @@ class DropoutById(Dropout):
             return super()._draws(invited, call, role, ids)
         clients = by_client.ids_of(invited, ids)
         return by_client.uniform_by_id(f"dropout/{self.seed}/{call}", clients)[:, :2]
+
+
+def _rarely_passed(clients: int, rate: float) -> float:
+    """Return a fraction of the cohort that losses at this rate rarely pass."""
+    from scipy.special import bdtrc  # bdtrc(k, n, p) is P[Binomial(n, p) > k].
+
+    allowed = range(min(clients - 2, clients * 9 // 10 - 1))
+    lost = bisect.bisect_left(
+        allowed, True, key=lambda k: bdtrc(k, clients, rate) < _RARELY
+    )
+    return lost / max(clients, 1)
+
+
+def _chance_of_being_late(
+    clients: int, network: Network | None, parameters: int | None, bits: int | None
+) -> float:
+    check_network(network)
+    if parameters is not None:
+        parameters = whole_number("parameters", parameters, 0)
+    bits = _USUAL_BITS if bits is None else whole_number("bits", bits, 1, _MOST_BITS)
+    if network is None or network.deadline is None or not clients:
+        return 0.0
+    if parameters is None:
+        raise InputError(
+            "Who misses the deadline depends on the size of an upload. Give "
+            "parameters, the number of values that a client sends."
+        )
+    # Assume large messages: the neighbours for a dropout rate of 0.5.
+    densest = Pairwise(dropout=_rarely_passed(clients, 0.5))
+    return late_share(network, densest, clients, parameters, bits)
 
 
 def _random_phase(uniform: float, early: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence, Sized
 
 from tff_secagg.errors import InputError
 from tff_secagg.network.channel import Hook
-from tff_secagg.network.clock.links import Network
+from tff_secagg.network.clock.links import Network, check_network
 from tff_secagg.network.dropout import Dropout
 from tff_secagg.protocols import Protocol
 from tff_secagg.support import limits
@@ -39,11 +39,7 @@ class RoundSettings:
                 "dropout must be a Dropout, such as Dropout(0.1, seed=0), not "
                 f"{dropout!r}."
             )
-        if not isinstance(self.network, Network | None):
-            raise InputError(
-                "network must be a Network, such as Network.preset('phones'), not "
-                f"{self.network!r}."
-            )
+        check_network(self.network)
         if not isinstance(hooks, Sequence) or not all(map(callable, hooks)):
             raise InputError("hooks must be a list of functions (message, forward).")
 

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import tff_secagg as sa
 from tff_secagg.errors import InputError
-from tff_secagg.network.clock.prediction import predict
-from tff_secagg.protocols import Protocol, Segment
+from tff_secagg.protocols import Protocol
 from tff_secagg.protocols.catalogue import PROTOCOLS
 from tff_secagg.training.network_spec import parse_network
 from tff_secagg.training.options.table import Options, protocol_defaults
 from tff_secagg.training.setup import Setup
-
-_SAMPLED_CLIENTS = 2_000
-_WIDEST_BITS = 48  # Above what the default encoding takes.
 
 
 def dropout(options: Options) -> sa.Dropout | None:
@@ -57,27 +51,10 @@ def protocol(options: Options, setup: Setup) -> Protocol:
     if "dropout" in given:
         # --dropout is the average rate. `Pairwise` needs the highest rate that it must
         # survive, and to it a late client is one more dropout.
-        lost = options.dropout + (1 - options.dropout) * _late_share(options, setup)
-        given["dropout"] = sa.Dropout(lost).tolerance(size)
+        given["dropout"] = sa.Dropout(options.dropout).tolerance(
+            size,
+            network=network(options),
+            parameters=setup.parameters,
+            bits=options.bits,
+        )
     return PROTOCOLS[name](**{k: v for k, v in given.items() if v is not None})
-
-
-def _late_share(options: Options, setup: Setup) -> float:
-    """Estimate, on the high side, the chance that a client misses a deadline."""
-    simulated = network(options)
-    if simulated is None or simulated.deadline is None:
-        return 0.0
-    size, values = setup.cohort_size, setup.parameters
-    # Assume large messages: neighbours for a dropout rate of 0.5, and wide values.
-    densest = sa.Pairwise(dropout=sa.Dropout(0.5).tolerance(size))
-    update = [
-        Segment("update", (values,), max_input=2 ** (options.bits or _WIDEST_BITS))
-    ]
-    cohorts, late = math.ceil(_SAMPLED_CLIENTS / size), 0
-    for first in range(0, cohorts * size, size):
-        links = simulated._links(range(size), range(first, first + size))
-        # A client first downloads the model, at 4 bytes a value.
-        download = links.latency + 4 * values / links.downlink
-        links = links._replace(compute=links.compute + download)
-        late += predict(simulated, links, densest, update).late
-    return late / (cohorts * size)

@@ -271,6 +271,15 @@ class Network:
         return f"Network({', '.join(given)})"
 
 
+def check_network(network: object) -> None:
+    """Raise InputError unless this is a `Network` or None."""
+    if not isinstance(network, Network | None):
+        raise InputError(
+            "network must be a Network, such as Network.preset('phones'), not "
+            f"{network!r}."
+        )
+
+
 def _shown(value: object) -> str:
     """Show a setting. A distribution's own ``repr`` would leave out its parameters."""
     if not (
