@@ -10,7 +10,6 @@ from typing import TypedDict
 import tensorflow_federated as tff
 
 import tff_secagg as sa
-from tff_secagg.accounting import epsilon as accounting
 from tff_secagg.aggregators.privacy.budget import Budget
 from tff_secagg.experiments.cohorts import in_turns
 from tff_secagg.training.job import Job
@@ -116,13 +115,12 @@ def _correlated_mean(job: Job, population: int, expected: float) -> PrivateMean:
         max_participations=participations,
         rounds=options.rounds,
     )
-
-    def epsilon_of(multiplier: float) -> float:
-        return mean(multiplier).epsilon(options.rounds, required(options.delta))
-
-    multiplier = job.noise_multiplier
-    if not multiplier:
-        multiplier = accounting.least_noise(epsilon_of, required(options.epsilon))
+    multiplier = job.noise_multiplier or sa.noise_for_epsilon(
+        required(options.epsilon),
+        options.rounds,
+        required(options.delta),
+        aggregator_fn=mean,
+    )
     return PrivateMean(mean(multiplier), multiplier, multiplier / expected)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tff_secagg.accounting import epsilon as accounting
 from tff_secagg.accounting.costs import Costs, Gaussian, Skellam
@@ -45,6 +45,9 @@ class PrivateAggregator(Described, abc.ABC):
                 distributed or correlated noise.
         """
         return accounting.epsilon({self._costs(): rounds}, delta, sampling_rate)
+
+
+AggregatorFn = Callable[[float], PrivateAggregator | Iterable[PrivateAggregator]]
 
 
 def total_epsilon(
@@ -104,6 +107,7 @@ def noise_for_epsilon(
     *,
     distributed: bool = False,
     sampling_rate: float | None = None,
+    aggregator_fn: AggregatorFn | None = None,
 ) -> float:
     """Return the least noise multiplier, to 0.01%, that stays within ``epsilon``.
 
@@ -113,25 +117,55 @@ def noise_for_epsilon(
         delta: δ, between 0 and 1.
         distributed: Whether it is for `distributed_private_mean`.
         sampling_rate: See `PrivateAggregator.epsilon`.
+        aggregator_fn: For any other noise, such as correlated noise or a query's: a
+            function from a multiplier to a private aggregator, or to a list of those
+            that run on each round's cohort and share the budget. It is called several
+            times, and ε must fall as the multiplier grows.
 
     Returns:
-        The ``noise_multiplier`` for a private mean, which is at least 0.001.
+        The ``noise_multiplier`` for a private mean, or the argument for
+        ``aggregator_fn``. It is at least 0.001.
 
     Raises:
-        InputError: A number is out of range, or no useful noise meets the budget.
+        InputError: A number is out of range, no useful noise meets the budget, or
+            ``aggregator_fn`` comes with ``distributed`` or returns something that is
+            not private.
 
     Example:
         >>> import tff_secagg as sa
         >>> noise = sa.noise_for_epsilon(8.0, rounds=10, delta=1e-5)
         >>> round(sa.private_mean(noise, 100).epsilon(10, 1e-5), 2)
         8.0
+        >>> def both(noise):
+        ...     metrics = sa.private_metrics(4 * noise, {"loss": 200})
+        ...     return [sa.private_mean(noise, 100), metrics]
+        >>> noise = sa.noise_for_epsilon(8.0, 10, 1e-5, aggregator_fn=both)
+        >>> round(sa.total_epsilon(both(noise), 10, 1e-5), 2)
+        8.0
     """
     epsilon = checks.positive("epsilon", epsilon)
     rounds = checks.whole_number("rounds", rounds, 1)
-    kind = Skellam if distributed else Gaussian
-    return accounting.least_noise(
-        lambda noise: accounting.epsilon(
-            {(kind(noise),): rounds}, delta, sampling_rate
-        ),
-        epsilon,
-    )
+    if aggregator_fn is not None and not callable(aggregator_fn):
+        raise InputError(
+            "aggregator_fn must be a function from a noise multiplier to a private "
+            "aggregator, such as `lambda noise: private_mean(noise, 100)`, not "
+            f"{aggregator_fn!r}."
+        )
+    if aggregator_fn is not None and distributed:
+        raise InputError(
+            "Leave distributed out: what aggregator_fn returns has its own kind of "
+            "noise."
+        )
+
+    def epsilon_at(noise: float) -> float:
+        costs: Costs
+        if aggregator_fn is not None:
+            built = aggregator_fn(noise)
+            costs = costs_of(built if isinstance(built, Iterable) else [built])
+        elif distributed:
+            costs = (Skellam(noise),)
+        else:
+            costs = (Gaussian(noise),)
+        return accounting.epsilon({costs: rounds}, delta, sampling_rate)
+
+    return accounting.least_noise(epsilon_at, epsilon)
