@@ -38,7 +38,7 @@ def test_bytes_are_added_up_and_epsilon_is_not(x, xs):
     ("columns", "titles"),
     [
         (["loss", "accuracy"], ["Accuracy", "Loss"]),
-        (["test_mae", "train_loss", "train_num_examples", "other"], ["Loss", "Mae"]),
+        (["test_mae", "train_loss", "train_num_examples", "other"], ["Loss", "MAE"]),
         (["mine", "contributors"], ["mine"]),
     ],
 )

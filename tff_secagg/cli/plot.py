@@ -28,7 +28,8 @@ def add_parser(subparsers: Commands) -> None:
         default="round",
         metavar="COLUMN",
         help="round (the default) or epsilon, or what is added up over the rounds: "
-        "simulated_seconds, time_seconds, upload_bytes, download_bytes or total_bytes",
+        "simulated_seconds, time_seconds, upload_bytes, download_bytes or total_bytes; "
+        "or a sweep's setting, with _setting added if the history has its name too",
     )
     parser.add_argument(
         "--y",

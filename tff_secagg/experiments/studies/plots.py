@@ -2,51 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
-import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
-import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from tff_secagg.errors import InputError
-from tff_secagg.experiments.studies.curves import (
-    ACCUMULATED,
-    Groups,
-    curve_of,
-    groups_of,
+from tff_secagg.experiments.studies import style
+from tff_secagg.experiments.studies.baselines import marks_of
+from tff_secagg.experiments.studies.curves import Groups, groups_of
+from tff_secagg.experiments.studies.panels import (
+    THRESHOLDS,
+    Panel,
+    asked_panels,
+    columns_with_data,
+    usual_panels,
 )
+from tff_secagg.experiments.studies.site_panel import SitePanel
+from tff_secagg.experiments.studies.x_axes import HistoryAxis, SettingAxis, XAxis
 
 if TYPE_CHECKING:
     from tff_secagg.experiments.studies.curves import Runs
 
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-# Each panel's title, and the columns that it shows, with their labels.
-_Panels: TypeAlias = dict[str, dict[str, str]]
-
-_USUAL_PANELS: _Panels = {
-    "Thresholds": {"clipping_norm": "clipping norm", "zeroing_norm": "zeroing norm"},
-    "Clients clipped and zeroed": {
-        "clipped_count": "clipped",
-        "zeroed_count": "zeroed",
-    },
-    "Clients turned away": {"rejected": "rejected", "late": "late"},
-    "Bytes per client": {"upload_bytes": "upload", "download_bytes": "download"},
-    "Privacy spent": {"epsilon": "ε", "covered_epsilon": "noised part alone"},
-}
-_NO_METRICS = {"round", "aborted", "contributors", "attackers", *ACCUMULATED}.union(
-    *_USUAL_PANELS.values()
-)
-# Counts of examples and the entries of vectors are drawn only on request.
-_MEASURED = re.compile(r"(?:test|train)_(?!num_)([^/]+)")
-_MOST_METRICS = 6
-_AXIS_NAMES = {"round": "Round", "epsilon": "ε", "test_accuracy": "Held-out accuracy"}
 _STYLES = ("-", "--", ":")
 
 
@@ -60,7 +43,8 @@ def plot_runs(
     """Draw runs, or the mean of each group of runs with a band from lowest to highest.
 
     A group's curve spans what all its runs cover. At each point a run counts with its
-    latest value, since their times and bytes differ.
+    latest value, since their times and bytes differ. Against a swept setting, a run
+    counts with its last value, and bars go from the lowest seed to the highest.
 
     Args:
         runs: One run, several, or a mapping from labels to a run or a list of runs. A
@@ -68,9 +52,13 @@ def plot_runs(
             sweep's table or folder gives a group for each setting.
         x: A column that never falls, such as ``round`` or ``epsilon``, or one that is
             added up over the rounds: ``simulated_seconds``, ``time_seconds``,
-            ``upload_bytes``, ``download_bytes`` or ``total_bytes``.
-        y: The columns to draw, in a panel each. By default: the model's metrics,
-            thresholds, counts of clients, bytes and ε, where some run has them.
+            ``upload_bytes``, ``download_bytes`` or ``total_bytes``. Or a setting of a
+            sweep, which gives a line for each combination of the other settings. A name
+            that the history has too means the history's column: add ``_setting`` for
+            the setting, as in ``epsilon_setting``.
+        y: The columns to draw, in a panel each. By default: the model's metrics with
+            their baselines, thresholds, counts of clients, bytes, ε and the last score
+            by site, where some run has them.
         axes: Draw a single ``y`` here, in a figure of your own.
 
     Returns:
@@ -93,42 +81,67 @@ def plot_runs(
         raise InputError("axes must be Matplotlib's, and goes with one column as y.")
     if not isinstance(x, str):
         raise InputError(f"x must be the name of a column, not {x!r}.")
-    groups = groups_of(runs)
-    filled = _columns_with_data(groups)
-    panels = _usual_panels(filled) if y is None else _asked_panels(y, filled)
+    groups, is_setting = groups_of(runs, x)
+    filled = columns_with_data(groups)
+    x_axis: XAxis
+    if is_setting:
+        x_axis = SettingAxis(x, groups)
+        filled = [name for name in filled if name != x]
+    else:
+        x_axis = HistoryAxis(x, groups)
+    panels = usual_panels(filled) if y is None else asked_panels(y, filled)
     if not panels:
         raise InputError("There is nothing to plot: no run has finished a round.")
-    colours = _colours(len(groups))
-    handles = [Line2D([], [], color=colour, linewidth=3) for colour in colours]
+    colours = style.colours(len(groups))
+    legend = {
+        label: Line2D([], [], color=colour, linewidth=3)
+        for label, colour in zip(groups, colours, strict=True)
+    }
     if axes is not None:
-        _draw_panel(axes, x, *panels.popitem(), groups, named=False)
-        blanks = ["-"] * len(groups)
-        _write(axes.legend(handles, blanks, fontsize="small", frameon=False), groups)
+        _draw_panel(axes, x_axis, panels[0], groups, named=False)
+        style.add_key(axes, legend)
         assert axes.figure is not None
         return axes.figure.figure  # That of a subfigure is the whole figure.
-    width = min(len(panels), 3)
-    if len(panels) == 4:
-        width = 2
-    height = math.ceil(len(panels) / width)
-    inches = max(4.2 * width, 6)
+    # Against a setting, a group has no single score for a site.
+    by_site = SitePanel(filled if y is None and not is_setting else [])
+    figure, places = _lay_out(panels, by_site, legend)
+    for panel, place in zip(panels, places, strict=False):
+        _draw_panel(place, x_axis, panel, groups, named=y is None)
+    if by_site.sites:
+        by_site.draw(places[-1], groups, figure.get_figwidth())
+    return figure
+
+
+def _lay_out(
+    panels: list[Panel], by_site: SitePanel, legend: dict[str, Line2D]
+) -> tuple[Figure, list[Axes]]:
+    """Return a figure with its legend, and axes for each panel and for any sites."""
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    width = max(4.2 * columns, 6, by_site.least_width())
     # Matplotlib makes room for a legend, but does not choose its number of columns.
     # About twelve characters fit in an inch, and a handle takes the room of eight.
-    across = max(int(12 * inches / (max(map(len, groups)) + 8)), 1)
-    panel_inches = 3.1 if width > 1 else 3.6
-    size = inches, panel_inches * height + 0.25 * math.ceil(len(groups) / across)
-    figure = _NotebookFigure(size, layout="constrained")
-    for position, (title, columns) in enumerate(panels.items(), 1):
-        panel = figure.add_subplot(height, width, position)
-        _draw_panel(panel, x, title, columns, groups, named=y is None)
-    legend = figure.legend(
-        handles,
-        ["-"] * len(groups),
+    across = max(int(12 * width / (max(map(len, legend)) + 8)), 1)
+    height = rows * (3.1 if columns > 1 else 3.6)
+    if any(panel.baselines for panel in panels):  # Their keys stand above them.
+        height += 0.3 * rows
+    height += 0.25 * math.ceil(len(legend) / across)
+    if by_site.sites:
+        height += by_site.height(width)
+    figure = _NotebookFigure((width, height), layout="constrained")
+    grid = figure.add_gridspec(rows + bool(by_site.sites), columns)
+    places = [figure.add_subplot(grid[position]) for position in range(len(panels))]
+    if by_site.sites:
+        places.append(figure.add_subplot(grid[-1, :]))
+    drawn = figure.legend(
+        list(legend.values()),
+        ["-"] * len(legend),
         loc="outside upper center",
-        ncols=min(len(groups), across),
+        ncols=min(len(legend), across),
         frameon=False,
     )
-    _write(legend, groups)
-    return figure
+    style.write(drawn, legend)
+    return figure, places
 
 
 class _NotebookFigure(Figure):
@@ -140,111 +153,42 @@ class _NotebookFigure(Figure):
         return picture.getvalue()
 
 
-def _columns_with_data(groups: Groups) -> list[str]:
-    names = (
-        name
-        for histories in groups.values()
-        for history in histories
-        for name in history.select_dtypes(["number", "bool"]).dropna(axis=1, how="all")
-    )
-    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
-
-
-def _usual_panels(filled: list[str]) -> _Panels:
-    measured = [match[1] for name in filled if (match := _MEASURED.fullmatch(name))]
-    panels: _Panels = {
-        metric.replace("_", " ").capitalize(): {
-            f"test_{metric}": "held out",
-            f"train_{metric}": "training",
-            metric: metric,
-        }
-        for metric in dict.fromkeys(["accuracy", "loss", *measured])
-        if metric in measured or metric in filled
-    }
-    if not panels:  # This process names its metrics in its own way.
-        panels = {name: {name: name} for name in filled if name not in _NO_METRICS}
-    panels = dict(list(panels.items())[:_MOST_METRICS]) | _USUAL_PANELS
-    return {
-        title: shown
-        for title, columns in panels.items()
-        if (shown := {name: columns[name] for name in columns if name in filled})
-    }
-
-
-def _asked_panels(y: str | Sequence[str], filled: list[str]) -> _Panels:
-    names = list(y) if isinstance(y, list | tuple) else [y]
-    if not filled:
-        return {}
-    if unknown := [name for name in names if name not in filled]:
-        raise InputError(f"No run has numbers in {unknown[0]!r}, only in {filled}.")
-    return {_AXIS_NAMES.get(name, name): {name: name} for name in map(str, names)}
-
-
-def _colours(count: int) -> list[str]:
-    if count <= len(mpl.rcParams["axes.prop_cycle"]):
-        return [f"C{index}" for index in range(count)]
-    spread = mpl.colormaps["turbo"].resampled(count)
-    return [mpl.colors.to_hex(spread(index)) for index in range(count)]
-
-
-def _write(legend: Legend, labels: Groups | list[str]) -> None:
-    """Given to Matplotlib as labels, "$x$" would be a formula and "_x" left out."""
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=_visible(label), parse_math=False)
-
-
-def _visible(text: str) -> str:
-    """Spell out control characters, which no font has and SVG does not allow."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def _draw_panel(
-    axes: Axes,
-    x: str,
-    title: str,
-    columns: dict[str, str],
-    groups: Groups,
-    *,
-    named: bool,
+    axes: Axes, x_axis: XAxis, panel: Panel, groups: Groups, *, named: bool
 ) -> None:
     """Draw some columns. If ``named``, a key says which line style is which."""
-    for style, column in zip(_STYLES, columns, strict=False):
-        for colour, histories in zip(
-            _colours(len(groups)), groups.values(), strict=True
-        ):
-            if curve := curve_of(histories, x, column):
-                marker = "o" if len(curve.x) == 1 else None
-                alpha = 1 if style == "-" else 0.6
-                axes.plot(
-                    curve.x, curve.mean, style, color=colour, marker=marker, alpha=alpha
-                )
-                if len(histories) > 1:
-                    band = curve.x, curve.low, curve.high
-                    axes.fill_between(*band, color=colour, alpha=0.18, linewidth=0)
+    key = {}
+    for line, (column, label) in zip(_STYLES, panel.columns.items(), strict=False):
+        for group, histories in enumerate(groups.values()):
+            if curve := x_axis.curve(histories, column):
+                x_axis.draw(axes, curve, group, line)
+        key[label] = x_axis.handle(line)
+    colours = style.colours(len(groups))
+    for baseline in panel.baselines:
+        summarise = functools.partial(x_axis.baseline, column=baseline.column)
+        for mark in marks_of(groups, summarise):
+            colour = style.GREY if mark.group is None else colours[mark.group]
+            x_axis.draw_baseline(axes, mark.curve, colour, baseline)
+        key[baseline.label] = Line2D([], [], color=style.GREY, linewidth=1)
+        key[baseline.label].set_dashes(baseline.dashes)
     if named:
-        axes.set_title(_visible(title), parse_math=False)
+        axes.set_title(style.visible(panel.title), parse_math=False)
     else:
-        axes.set_ylabel(_visible(title), parse_math=False)
-    axes.set_xlabel(_visible((_AXIS_NAMES | ACCUMULATED).get(x, x)), parse_math=False)
-    _scale(axes, x, next(iter(columns)))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    if named and list(columns) != list(columns.values()):
-        keys = [Line2D([], [], ls=s, color="0.3") for s in _STYLES[: len(columns)]]
-        legend = axes.legend(keys, ["-"] * len(keys), fontsize="small", frameon=False)
-        _write(legend, list(columns.values()))
+        axes.set_ylabel(style.visible(panel.title), parse_math=False)
+    x_axis.label(axes)
+    _scale(axes, next(iter(panel.columns)))
+    style.tidy(axes)
+    if panel.baselines:
+        style.add_key_above(axes, key)
+    elif named and list(key) != list(panel.columns):
+        style.add_key(axes, key)
 
 
-def _scale(axes: Axes, x: str, y: str) -> None:
-    if y in _USUAL_PANELS["Thresholds"]:
+def _scale(axes: Axes, y: str) -> None:
+    if y in THRESHOLDS:
         axes.set_yscale("log")
     elif y.endswith("_count") or y in ("rejected", "late", "attackers", "contributors"):
         axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     elif y.endswith("_bytes"):
         axes.yaxis.set_major_formatter(EngFormatter("B"))
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    if x == "round":
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    elif x.endswith("_bytes"):
-        axes.xaxis.set_major_formatter(EngFormatter("B"))
-        axes.xaxis.set_major_locator(MaxNLocator(4))
