@@ -84,3 +84,5 @@ from .runtime.compiled import audit as audit
 from .runtime.simulation import LeakWarning as LeakWarning
 from .runtime.simulation import Simulation as Simulation
 from .runtime.simulation import simulate as simulate
+from .training.api import train as train
+from .training.prediction import predict as predict

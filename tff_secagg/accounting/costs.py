@@ -40,6 +40,17 @@ class Correlated:
 
 
 @dataclasses.dataclass(frozen=True)
+class SampledRows:
+    """The server's Gaussian noise on a sum over rows, each in it with chance ``rate``.
+
+    Its ε protects one row. That of every other cost protects a whole client.
+    """
+
+    multiplier: float
+    rate: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Event:
     """Any other ``dp_accounting.DpEvent`` that has a Rényi bound, as JSON."""
 
@@ -50,7 +61,7 @@ class Event:
         return json.loads(self.as_json, object_hook=_event_from)
 
 
-PrivacyCost: TypeAlias = Gaussian | Skellam | Correlated | Event
+PrivacyCost: TypeAlias = Gaussian | Skellam | Correlated | SampledRows | Event
 Costs: TypeAlias = tuple[PrivacyCost, ...]  # All that one round's cohort goes through.
 
 _KINDS = {kind.__name__: kind for kind in get_args(PrivacyCost)}
@@ -112,7 +123,8 @@ def agree(first: Costs, second: Costs) -> bool:
         return sum(precision(c.multiplier) for c in costs if isinstance(c, kind))
 
     def rest(costs: Costs) -> list[str]:
-        return sorted(to_text([c]) for c in costs if isinstance(c, Correlated | Event))
+        others = [c for c in costs if not isinstance(c, Gaussian | Skellam)]
+        return sorted(to_text([cost]) for cost in others)
 
     return rest(first) == rest(second) and all(
         math.isclose(total(first, kind), total(second, kind), rel_tol=1e-6)

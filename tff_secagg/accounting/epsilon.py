@@ -4,9 +4,9 @@ Gaussian mechanisms compose into one Gaussian mechanism, whose ε is known exact
 is the answer without sampling. Skellam noise and a query's own events have only bounds
 on their Rényi divergences, so a run with any of those is bounded in that way.
 
-With Poisson sampling there are two more bounds: privacy-loss distributions (PLDs),
-which are nearly tight but lose precision over very many rounds, and sampled Rényi
-divergences. Every one of these is a true upper bound, so the least is reported.
+With Poisson sampling, of clients or of rows, there are two more bounds: privacy-loss
+distributions (PLDs), which are nearly tight but lose precision over very many rounds,
+and sampled Rényi divergences. Each is a true upper bound, so the least is reported.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from tff_secagg.accounting.costs import (
     Costs,
     Event,
     PrivacyCost,
+    SampledRows,
     Skellam,
     precision,
 )
@@ -87,6 +88,10 @@ def epsilon(
     everything = sampled + others
     if not everything:
         return 0.0
+    parts = [_Part(costs, count, rate) for costs, count in sampled.items()]
+    parts += [_Part(costs, count, 1.0) for costs, count in others.items()]
+    if SampledRows in _kinds(everything):
+        parts = _row_parts(everything)
     total = sum(_precision(cost, n, lost) for cost, n in _uses(everything).items())
     if total == math.inf:
         return math.inf
@@ -95,9 +100,7 @@ def epsilon(
         bounds = [gaussian_epsilon(math.sqrt(total), delta)]
     else:
         bounds = [renyi_epsilon(everything, delta, lost)]
-    if rate < 1 and sampled and bounds[0] > 0:
-        parts = [_Part(costs, count, rate) for costs, count in sampled.items()]
-        parts += [_Part(costs, count, 1.0) for costs, count in others.items()]
+    if any(part.rate < 1 for part in parts) and bounds[0] > 0:
         pld_bound, is_tight = math.inf, False
         if only_gaussians:
             pld_bound, is_tight = _pld_epsilon(tuple(parts), delta)
@@ -108,7 +111,7 @@ def epsilon(
 
 
 class _Part(NamedTuple):
-    """So many releases of one cost, each on clients that are sampled at one rate."""
+    """So many releases of one cost, each on a sample that is drawn at one rate."""
 
     costs: Costs
     times: int
@@ -118,6 +121,19 @@ class _Part(NamedTuple):
     def mu(self) -> float:
         """A round's Gaussians share one cohort, so they are sampled as one."""
         return math.sqrt(sum(_precision(cost, 1) for cost in self.costs))
+
+
+def _row_parts(spent: Mapping[Costs, int]) -> list[_Part]:
+    """Each sum over rows draws a sample of its own."""
+    parts = []
+    for cost, count in _uses(spent).items():
+        if not isinstance(cost, SampledRows):
+            raise InputError(
+                "Some of this noise protects a row and some a whole client, so no one "
+                "ε describes it. Use one kind in a run."
+            )
+        parts.append(_Part((cost,), count, cost.rate))
+    return parts
 
 
 def _kinds(spent: Iterable[Costs]) -> set[type[PrivacyCost]]:
@@ -139,6 +155,11 @@ def _checked_rate(sampling_rate: float, kinds: set[type[PrivacyCost]]) -> float:
         raise InputError(
             "Correlated noise needs a client's rounds to lie apart, which independent "
             "sampling does not ensure. Leave sampling_rate out."
+        )
+    if SampledRows in kinds:
+        raise InputError(
+            "A client's rows join a round together, so sampling clients is not "
+            "claimed for an ε that protects a row. Leave sampling_rate out."
         )
     return checks.within("sampling_rate", sampling_rate, 0, 1)
 

@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tff_secagg.cli import cost, plot, setup, shares, train
+from tff_secagg.cli import cost, plot, predict, setup, shares, train
 from tff_secagg.cli.arguments import in_terms_of_flags
 from tff_secagg.errors import SecAggError
 
@@ -47,6 +47,6 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("tff-secagg")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in setup, train, plot, cost, shares:
+    for command in setup, train, predict, plot, cost, shares:
         command.add_parser(subparsers)
     return parser

@@ -35,11 +35,11 @@ def add_parser(subparsers: Commands) -> None:
     for name, entry in resolve.entries().items():
         if entry.section:
             section = parser.add_argument_group(entry.section)
-        _add_flag(section, name, entry)
+        add_flag(section, name, entry)
     parser.set_defaults(run=_run)
 
 
-def _add_flag(
+def add_flag(
     group: argparse._ActionsContainer, name: str, entry: Option[Options]
 ) -> None:
     """Add a flag whose default is None, since a resumed run brings its own values."""
@@ -101,25 +101,35 @@ class _StoreOnce(argparse.Action):
 
 
 def _run(args: argparse.Namespace) -> int:
-    from tff_secagg.bridge.install import ensure_tff
-    from tff_secagg.bridge.process_wide import never_collected
+    from tff_secagg.data.checks import LeftOutWarning
     from tff_secagg.training.job import prepare
     from tff_secagg.training.run import run
 
     say = functools.partial(print, flush=True)
     with warnings.catch_warnings():
-        # The summary says this, with the flags that help.
+        # What is printed says these, with the flags that help.
+        warnings.simplefilter("ignore", LeftOutWarning)
         warnings.filterwarnings("ignore", "Every update was clipped or zeroed")
         job = prepare({name: getattr(args, name) for name in resolve.entries()}, say)
         if job.options.resume and job.stored is None:
             note = f"{job.options.out} holds no run yet, so one starts there."
             print(note, file=sys.stderr)
-        ensure_tff()
-        with never_collected() if args.owns_process else contextlib.nullcontext():
-            _import_quietly()
-        with _only_errors_logged():
+        with quiet_tensorflow(args):
             run(job, say)
     return 0
+
+
+@contextlib.contextmanager
+def quiet_tensorflow(args: argparse.Namespace) -> Iterator[None]:
+    """Import TFF, which is installed if need be, and show only its errors."""
+    from tff_secagg.bridge.install import ensure_tff
+    from tff_secagg.bridge.process_wide import never_collected
+
+    ensure_tff()
+    with never_collected() if args.owns_process else contextlib.nullcontext():
+        _import_quietly()
+    with _only_errors_logged():
+        yield
 
 
 def _import_quietly() -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from tff_secagg.data.checks import Array, Seed, aligned_arrays, generator
 from tff_secagg.errors import InputError
-from tff_secagg.support import limits
+from tff_secagg.support import checks, limits
 from tff_secagg.support.checks import whole_number
 
 if TYPE_CHECKING:
@@ -114,6 +116,57 @@ class Batches:
         return collections.OrderedDict(
             (name, array[rows]) for name, array in self._arrays.items()
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class FreshBatches:
+    """Clients that shuffle their rows anew in each round. See `Partition.batches`."""
+
+    client_ids: Sequence[str] = dataclasses.field(repr=False)
+    arrays: Callable[[str], Mapping[str, Array]] = dataclasses.field(repr=False)
+    batch_size: int
+    epochs: int | None
+    steps: int | None
+    with_sizes: bool
+
+    def __post_init__(self) -> None:
+        whole_number("batch_size", self.batch_size, 1, limits.BATCH_SIZE)
+        if self.steps is None:
+            epochs = 1 if self.epochs is None else self.epochs
+            checks.store(self, epochs=whole_number("epochs", epochs, 1, limits.EPOCHS))
+        elif self.epochs is None:
+            checks.store(
+                self, steps=whole_number("steps", self.steps, 1, limits.EPOCHS)
+            )
+        else:
+            raise InputError("Give epochs or steps, not both.")
+
+    def draw(self, client_id: str, seed: Seed) -> object:
+        """Return what a client trains on in one round."""
+        arrays = self.arrays(client_id)
+        epochs = self.epochs or 1
+        dataset = draw_batches(arrays, self.batch_size, seed, epochs, self.steps)
+        if self.with_sizes:
+            return dataset, np.float32(len(next(iter(arrays.values()))))
+        return dataset
+
+
+def draw_batches(
+    arrays: Mapping[str, Array],
+    batch_size: int,
+    seed: Seed,
+    epochs: int = 1,
+    steps: int | None = None,
+) -> list[collections.OrderedDict[str, Array]]:
+    """Return ``steps`` batches, or else so many epochs. Each epoch has a new order.
+
+    The runtime takes such a list faster than it takes a ``tf.data.Dataset``.
+    """
+    if not len(next(iter(arrays.values()))):
+        return []
+    epoch = Batches(arrays, batch_size, seed=seed)
+    endless = itertools.chain.from_iterable(itertools.repeat(epoch))
+    return list(itertools.islice(endless, steps or epochs * len(epoch)))
 
 
 def _joined(datasets: Sequence[tf.data.Dataset]) -> tf.data.Dataset:

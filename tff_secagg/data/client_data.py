@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tff_secagg.bridge.requirement import require_tff
+from tff_secagg.data.batches import FreshBatches
 from tff_secagg.data.checks import Array
 from tff_secagg.errors import InputError
 
@@ -54,6 +55,39 @@ class Partition(tff.simulation.datasets.ClientData):  # type: ignore[misc]
         if client_id not in self._rows:
             raise InputError(f"There is no client {client_id!r}; see `client_ids`.")
         return self._take(self._rows[client_id])
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        with_sizes: bool = False,
+    ) -> FreshBatches:
+        """Return clients for `run_experiment` that shuffle anew in every round.
+
+        The run's seed fixes each order, and clients keep their ids.
+
+        Args:
+            batch_size: The rows in a batch. An epoch's last batch may be short.
+            epochs: Passes over a client's rows in a round; by default one.
+            steps: Or so many batches at every client, whatever its size.
+            with_sizes: A client's data is a pair of its batches and its number of
+                rows, for ``build_fed_avg(client_weighting="given")``. With ``steps``,
+                that keeps large clients counting for more.
+
+        Example:
+            >>> import types, tff_secagg as sa
+            >>> clients = sa.data.partition_iid({"x": range(30)}, 3).batches(4, steps=5)
+            >>> counting = types.SimpleNamespace(
+            ...     initialize=int, next=lambda _, cohort: (len(cohort[0]), {})
+            ... )
+            >>> sa.run_experiment(counting, clients, 2, progress=False).state
+            5
+        """
+        return FreshBatches(
+            self.client_ids, self.arrays, batch_size, epochs, steps, with_sizes
+        )
 
     def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
         """Return one client's rows as a dataset, not yet batched."""

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from tff_secagg.crypto import noise
+from tff_secagg.data.batches import FreshBatches
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.client_data import dataset_of
 from tff_secagg.experiments.streams import Purpose, Streams
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
     Clients: TypeAlias = (
         tff.simulation.datasets.ClientData
+        | FreshBatches
         | Sequence[object]
         | Callable[[int], object]
         | "Population"
@@ -191,10 +193,25 @@ def in_turns(population: int, size: int, rounds: int) -> tuple[int, int]:
     return population // size, (seats + population - 1) // population
 
 
-def population_of(clients: Clients, size: int | None) -> Population | None:
+def fresh_population(
+    clients: FreshBatches, size: int | None, streams: Streams
+) -> Population:
+    """Return clients whose batches the seed, the round and the client fix."""
+
+    def data(round_: int, at: int) -> object:
+        seed = streams.seed_for(Purpose.BATCHES, round_, at)
+        return clients.draw(clients.client_ids[at], seed)
+
+    return Population(clients.client_ids, size, data)
+
+
+def population_of(clients: Clients, sampling: Sampling) -> Population | None:
     """Return the clients in one form, or None for a function of the round."""
     if isinstance(clients, Population):
         return clients
+    size = sampling.size
+    if isinstance(clients, FreshBatches):
+        return fresh_population(clients, size, sampling.streams)
     if hasattr(clients, "client_ids"):
         named: tff.simulation.datasets.ClientData = clients
         ids = list(named.client_ids)
@@ -212,7 +229,7 @@ def population_of(clients: Clients, size: int | None) -> Population | None:
 
 def cohort_source(clients: Clients, sampling: Sampling) -> CohortSource:
     """Return what draws the cohorts. A function of the round gives no ids."""
-    population = population_of(clients, sampling.size)
+    population = population_of(clients, sampling)
     if population is None:
         if sampling.size is not None or sampling.rate is not None:
             raise InputError(

@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from tff_secagg.aggregators.compose.calls import comparable
 from tff_secagg.bridge.marks import aggregators_in
+from tff_secagg.data.batches import FreshBatches
 from tff_secagg.experiments.process import Process, State, shapes, weights_of
 from tff_secagg.experiments.store.manifest import describe
 from tff_secagg.experiments.store.state_arrays import named_leaves
@@ -35,6 +36,8 @@ def known_settings(
         "clients": len(population) if isinstance(population, Sized) else None,
         "shapes": shapes(weights_of(process, state)),
     }
+    if isinstance(clients, FreshBatches):
+        known["batches"] = repr(clients)
     if hasattr(process, "get_hparams"):
         hparams = named_leaves(process.get_hparams(state))
         known |= {name: str(np.asarray(value)) for name, value in hparams.items()}

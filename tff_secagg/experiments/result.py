@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import html
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class ExperimentResult:
-    """What ``run_experiment`` returns.
+    """What `train` and `run_experiment` return.
 
     Attributes:
         history: One row for each round. A private run's has only what its ε covers.
@@ -30,6 +31,7 @@ class ExperimentResult:
         epsilon: All that a private run has spent. After a kill, that can be more than
             the last row shows.
         privacy: A private run's `PrivacyStatement`, which says what that ε means.
+        folder: Where the run is stored, if it is.
 
     Example:
         >>> import types
@@ -49,6 +51,7 @@ class ExperimentResult:
     epsilon: float | None = None
     _records: Sequence[Record] = ()
     privacy: PrivacyStatement | None = None
+    folder: Path | None = None
 
     @property
     def covered_epsilon(self) -> float | None:

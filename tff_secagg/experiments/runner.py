@@ -54,6 +54,7 @@ from tff_secagg.experiments.storage import Storage
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record
 from tff_secagg.experiments.store.manifest import MODEL
+from tff_secagg.experiments.store.models import check_saves
 from tff_secagg.experiments.store.sweeps import is_in_sweep
 from tff_secagg.experiments.store.tables import columns_of
 from tff_secagg.experiments.store.upgrades import ALLOW_UNCOVERED, INDEPENDENT_STREAMS
@@ -111,8 +112,9 @@ def run_experiment(
 
     Args:
         process: Anything with ``initialize()`` and ``next(state, data)``.
-        clients: A ``ClientData``, a sequence with each client's data, or a function
-            from the round's number (from 1) to that round's data.
+        clients: A ``ClientData``, a partition's ``batches``, a sequence with each
+            client's data, or a function from the round's number (from 1) to that
+            round's data.
         rounds: The round to stop after.
         cohort_size: How many clients to draw for each round, without replacement and
             from the seed and the round's number alone. By default all take part.
@@ -201,7 +203,7 @@ def run_experiment(
         streams, rounds, cohort_size, sampling_rate, amplified, cost.separation
     )
     cohort = cohort_source(clients, sampling)
-    population = population_of(clients, cohort_size)
+    population = population_of(clients, sampling)
     simulation = current_simulation()
     if simulation is None:
         # Skipping a small cohort would give away its size.
@@ -235,6 +237,8 @@ def run_experiment(
             if keras_model_fn is not None or hasattr(process, "to_keras"):
                 folder.check_free(MODEL)
         state, model = initial_state(process, keras_model_fn, seed)
+        if folder is not None and model is not None:
+            check_saves(model)
         records: list[Record] = []
         after_round: list[callbacks.Callback] = [
             callbacks.FewClientsWarning(conditions.min_clients),
@@ -273,7 +277,7 @@ def run_experiment(
         model = final_model(process, state, model)
         if folder is not None and model is not None:
             folder.save_model(model)
-    return _result(state, model, records, guard)
+    return _result(state, model, records, guard, folder)
 
 
 def _loop(
@@ -313,13 +317,16 @@ def _result(
     model: tf.keras.Model | None,
     records: list[Record],
     guard: PrivacyGuard,
+    folder: RunFolder | None,
 ) -> ExperimentResult:
     rows = [guard.published(record.metrics) for record in records]
     history = pd.DataFrame(rows, columns=columns_of(rows))
     statement = guard.statement()
+    path = None if folder is None else folder.path
     if statement is None:
-        return ExperimentResult(history, state, model, None, records)
-    return ExperimentResult(history, state, model, statement.epsilon, (), statement)
+        return ExperimentResult(history, state, model, None, records, folder=path)
+    epsilon = statement.epsilon
+    return ExperimentResult(history, state, model, epsilon, (), statement, path)
 
 
 def _parts_in_python(cost: RoundCost, evaluate: Evaluate | None) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ from tff_secagg.bridge.marks import adds_noise
 from tff_secagg.bridge.noise_flow import exposes_its_argument
 from tff_secagg.bridge.process_wide import keras_back_to_eager
 from tff_secagg.errors import InputError
-from tff_secagg.processes.fed_avg_steps import FedAvgSteps
+from tff_secagg.processes.fed_avg_steps import FedAvgSteps, Weighting
 from tff_secagg.processes.typed import (
     Hparams,
     MetricsAggregatorFn,
@@ -36,6 +36,7 @@ from tff_secagg.processes.typed import (
     federated,
     tensorflow,
 )
+from tff_secagg.support import checks
 
 
 class FedAvgState(NamedTuple):
@@ -75,6 +76,8 @@ def build_fed_avg(
     metrics_aggregator: MetricsAggregatorFn | None = None,
     private: bool | None = None,
     faulty_clients: bool = False,
+    client_weighting: tff.learning.ClientWeighting | str = "num_examples",
+    proximal_strength: float = 0.0,
 ) -> tff.learning.templates.LearningProcess:
     """Build FedAvg as a ``tff.learning.templates.LearningProcess``.
 
@@ -93,14 +96,19 @@ def build_fed_avg(
         model_distributor: A ``tff.learning.templates.DistributionProcess`` for the
             model's weights; by default a simple broadcast.
         model_aggregator: A ``tff.aggregators`` factory that averages; by default
-            ``robust_mean()``, which zeroes and clips updates by adaptive thresholds. A
-            weighted one gets each client's number of examples.
+            ``robust_mean()``, which zeroes and clips updates by adaptive thresholds.
         metrics_aggregator: By default ``secure_metrics()``, or none when private.
         private: Sum nothing that depends on clients' data outside a privacy budget.
             By default true if the model's aggregator is one of our private ones, or
             wraps one. Set it yourself for TFF's private aggregators.
         faulty_clients: Each client's data is a pair ``(dataset, factor)``, and it
             multiplies its update by that factor: 1, or say NaN or 1e6.
+        client_weighting: What a weighted aggregator gets for each client: the examples
+            that it trained on (``"num_examples"``), or 1 (``"uniform"``). With
+            ``"given"``, a client's data is ``(dataset, weight)``, and any factor goes
+            between the two. TFF's ``ClientWeighting`` works too.
+        proximal_strength: FedProx's μ. Clients add μ/2 times their squared distance
+            from the round's model to their loss.
 
     Returns:
         The process, whose state is a `FedAvgState`. A round's metrics are ``broadcast``
@@ -137,10 +145,20 @@ def build_fed_avg(
     steps = FedAvgSteps(
         model_fn, client_optimizer_fn, server_optimizer_fn, client_learning_rate_fn
     )
-    train = steps.client_training(faulty_clients)
+    weighting = Weighting.of(client_weighting)
+    train = steps.client_training(
+        faulty=faulty_clients,
+        weighting=weighting,
+        proximal_strength=checks.within("proximal_strength", proximal_strength, 0),
+    )
     distributor = _distributor(model_distributor, steps.weights_type)
     local_type = train.type_signature.result
     aggregator = _aggregator(model_aggregator, local_type.update)
+    if weighting is Weighting.GIVEN and not aggregator.is_weighted:
+        raise InputError(
+            "This model_aggregator is unweighted, so it would ignore the weights of "
+            "client_weighting='given'."
+        )
 
     if private is None:
         private = adds_noise(aggregator.next)

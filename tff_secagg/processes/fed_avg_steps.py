@@ -7,6 +7,7 @@ variables a training step writes, is read from one sample model in the construct
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import OrderedDict
 from collections.abc import Callable
@@ -24,6 +25,27 @@ from tff_secagg.processes.typed import Hparams, Model, Optimizer, tensorflow
 _LEARNING_RATE = tff.learning.optimizers.LEARNING_RATE_KEY
 # The variables of a BatchNormalization layer that must never be negative.
 _VARIANCE = re.compile(r"(moving|renorm)_(variance|stddev)")
+
+
+class Weighting(enum.Enum):
+    """What a client's update counts for in a weighted mean."""
+
+    NUM_EXAMPLES = "num_examples"
+    UNIFORM = "uniform"
+    GIVEN = "given"
+
+    @classmethod
+    def of(cls, given: object) -> Weighting:
+        """Read one of TFF's ``ClientWeighting``, or a name."""
+        if isinstance(given, tff.learning.ClientWeighting):
+            return cls[given.name]
+        try:
+            return cls(given)
+        except ValueError:
+            raise InputError(
+                "client_weighting must be a tff.learning.ClientWeighting, or "
+                f"'num_examples', 'uniform' or 'given', not {given!r}."
+            ) from None
 
 
 class FedAvgSteps:
@@ -104,30 +126,40 @@ class FedAvgSteps:
         rate = tf.cast(rate, hparams[_LEARNING_RATE].dtype)
         return OrderedDict(hparams, **{_LEARNING_RATE: rate})
 
-    def client_training(self, faulty: bool) -> tff.Computation:
+    def client_training(
+        self, *, faulty: bool, weighting: Weighting, proximal_strength: float
+    ) -> tff.Computation:
         """Return the computation that a client runs."""
-        data_type = (self._dataset_type, np.float32) if faulty else self._dataset_type
+        is_given = weighting is Weighting.GIVEN
+        beside = [np.float32 for wanted in (faulty, is_given) if wanted]
+        data_type = (self._dataset_type, *beside) if beside else self._dataset_type
         hparams_type = tensorflow()(self.initial_hparams).type_signature.result
 
         @tensorflow(data_type, self.weights_type, hparams_type)
         def train(
-            data: tf.data.Dataset | tuple[tf.data.Dataset, tf.Tensor],
+            data: tf.data.Dataset | tuple[tf.data.Dataset | tf.Tensor, ...],
             weights: ModelWeights,
             hparams: Hparams,
         ) -> object:
-            dataset, factor = data if faulty else (data, None)
+            dataset, *numbers = data if beside else (data,)
             result = LocalModel(self._model_fn).train(
-                weights, dataset, self._client_optimizer, hparams
+                weights, dataset, self._client_optimizer, hparams, proximal_strength
             )
             others = tf.nest.flatten(result.update.non_trainable)
             update = tf.nest.flatten(result.update.trainable)
             update += [others[position] for position in self._statistics]
             if faulty:
-                update = [_scale(change, factor) for change in update]
+                update = [_scale(change, numbers[0]) for change in update]
+            if is_given:
+                weight = numbers[-1]
+            elif weighting is Weighting.UNIFORM:
+                weight = tf.constant(1.0)
+            else:
+                weight = tf.cast(result.examples, tf.float32)
             effective = (result.examples > 0) & _all_finite(update)
             return OrderedDict(
                 update=update,
-                weight=tf.cast(result.examples, tf.float32),
+                weight=weight,
                 effective=tf.cast(effective, tf.int32),
                 metrics=result.metrics,
             )

@@ -100,6 +100,7 @@ class LocalModel:
         dataset: tf.data.Dataset,
         optimizer: Optimizer,
         hparams: Hparams,
+        proximal_strength: float,
     ) -> LocalResult:
         """Make one pass over ``dataset`` from the weights ``start``."""
         variables = tuple(tf.nest.flatten(self.weights.trainable))
@@ -116,6 +117,14 @@ class LocalModel:
                 with tf.GradientTape() as tape:
                     output = self.model.forward_pass(batch, training=True)
                 gradients = tape.gradient(output.loss, variables)
+                if proximal_strength:
+                    anchors = tf.nest.flatten(start.trainable)
+                    gradients = tuple(
+                        _pulled_back(gradient, variable - anchor, proximal_strength)
+                        for gradient, variable, anchor in zip(
+                            gradients, variables, anchors, strict=True
+                        )
+                    )
                 state, stepped = optimizer.next(state, variables, gradients)
                 for variable, value in zip(variables, stepped, strict=True):
                     variable.assign(constrained(variable.constraint, value))
@@ -153,6 +162,15 @@ class LocalModel:
 def constrained(constraint: Constraint, value: tf.Tensor) -> tf.Tensor:
     """Apply a variable's constraint, as Keras does after each step."""
     return value if constraint is None else constraint(value)
+
+
+def _pulled_back(
+    gradient: tf.Tensor | None, drift: tf.Tensor, strength: float
+) -> tf.Tensor | None:
+    """Add the gradient of FedProx's term, strength / 2 · ‖drift‖²."""
+    if gradient is None:  # The variable is not used, so it never drifts.
+        return None
+    return tf.convert_to_tensor(gradient) + strength * drift
 
 
 def _built(model_fn: Model) -> tff.learning.models.VariableModel:

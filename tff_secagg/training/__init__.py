@@ -1,6 +1,6 @@
-"""All that ``tff-secagg train`` does between parsing its flags and printing.
+"""`train` and `predict`, over which the commands of those names are thin shells.
 
-A run takes two calls, because importing TensorFlow is slow and most mistakes can be
+A run takes two steps, because importing TensorFlow is slow and most mistakes can be
 found without it:
 
 1. ``job.prepare`` checks the options, takes up those of a resumed run, loads the data

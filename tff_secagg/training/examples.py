@@ -11,20 +11,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import warnings
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from tff_secagg import data
 from tff_secagg.data import protected
-from tff_secagg.data.checks import LeftOutWarning, counted, some
+from tff_secagg.data.checks import Array, counted, some
 from tff_secagg.data.examples import split_examples
-from tff_secagg.data.loaders import is_table
+from tff_secagg.data.loaders import Reading, Source, read
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.manifest import PREPROCESSING, Manifest
-from tff_secagg.experiments.store.upgrades import FITTED_TO, HELD_OUT_ROWS
-from tff_secagg.training.options.option import DataFacts, required
+from tff_secagg.experiments.store.upgrades import (
+    EARLIER_READING,
+    FITTED_TO,
+    HELD_OUT_ROWS,
+)
+from tff_secagg.training.options.option import DataFacts
 from tff_secagg.training.options.table import Options
 
 if TYPE_CHECKING:
@@ -56,11 +58,25 @@ class Rows:
     @property
     def facts(self) -> DataFacts:
         """What the defaults of some options depend on."""
+        named: Iterable[str] = ()
+        if self.declared is not None:
+            named = self.declared.client_ids or ()
+        elif self.train.clients is not None:
+            named = self.train.clients
         return DataFacts(
             rows=len(self.train),
-            names_clients=self.train.clients is not None,
+            named_clients=len(set(named)),
             has_public_rows=self.declared is not None,
+            is_tabular=self.train.x.ndim == 2 and self.train.y.ndim == 1,
+            has_sequence_labels=self.train.y.ndim > 1,
         )
+
+    @property
+    def test_sites(self) -> Array | None:
+        """The client of each test row, if scores by site may be published."""
+        if self.public is not None and self.declared is None:
+            return None  # An earlier private run declared no client's name public.
+        return self.test.clients
 
     @property
     def notes(self) -> dict[str, object]:
@@ -72,20 +88,23 @@ class Rows:
         return notes
 
 
-def load(options: Options, stored: Manifest | None) -> Rows:
-    """Return the examples that the options name."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LeftOutWarning)  # The summary says it.
-        if stored is not None and FITTED_TO in stored.notes:
-            return _without_declared_rows(options, stored)
-        if options.data is None:
-            train, test = _split(options, stored)
-            fitted_to = test if options.privacy else train
-            return Rows(train, test, fitted_to, public="the held-out digits")
-        if options.privacy or options.public or options.public_share:
-            return _with_declared_rows(options)
+def load(
+    options: Options, stored: Manifest | None, fewest_whole_clients: float
+) -> Rows:
+    """Return the examples that the options name.
+
+    ``fewest_whole_clients`` is that of a public share's `protected.Declaration`.
+    """
+    if stored is not None and FITTED_TO in stored.notes:
+        return _without_declared_rows(options, stored)
+    if options.data is None:
         train, test = _split(options, stored)
-        return Rows(train, test, train, train.summary)
+        fitted_to = test if options.privacy else train
+        return Rows(train, test, fitted_to, public="the held-out digits")
+    if options.privacy or options.public is not None or options.public_share:
+        return _with_declared_rows(options, fewest_whole_clients)
+    train, test = _split(options, stored)
+    return Rows(train, test, train, train.summary)
 
 
 def _without_declared_rows(options: Options, stored: Manifest) -> Rows:
@@ -106,12 +125,17 @@ def _split(
     if options.data is None:
         return data.held_out_split(data.load_digits(), _HELD_OUT, seed=options.seed)
 
-    path, reading = options.data, _reading(options)
+    is_earlier = stored is not None and EARLIER_READING in stored.notes
+    reading = dataclasses.replace(_reading(options), earlier_rules=is_earlier)
 
-    def split(reading: protected.Reading) -> tuple[data.Examples, data.Examples]:
-        examples = data.load(path, **vars(reading))
-        fit_test = bool(options.privacy)
-        return split_examples(examples, _HELD_OUT, options.seed, fit_test=fit_test)
+    def split(reading: Reading) -> tuple[data.Examples, data.Examples]:
+        return split_examples(
+            read(cast(Source, options.data), reading),
+            _HELD_OUT,
+            options.seed,
+            fit_test=bool(options.privacy),
+            by_client=not is_earlier,
+        )
 
     if stored is not None and "task" not in stored.settings:
         # A run older than --task used every column, and guessed the decimal mark. Its
@@ -127,31 +151,25 @@ def _split(
     return split(reading)
 
 
-def _reading(options: Options) -> protected.Reading:
+def _reading(options: Options) -> Reading:
     """Return the options that are arguments of ``data.load``."""
-    names = [field.name for field in dataclasses.fields(protected.Reading)]
-    return protected.Reading(**{name: getattr(options, name) for name in names})
+    names = vars(options).keys() & vars(Reading())
+    return Reading(**{name: getattr(options, name) for name in names})
 
 
-def _with_declared_rows(options: Options) -> Rows:
-    path, file = Path(required(options.data)), None
-    if options.public:
-        file = Path(options.public)
-    declaration = protected.Declaration(file, options.public_share, options.seed)
-    reading = _reading(options)
-    protected.check_declaration(path, declaration)
-    if is_table(path):
-        # This imports pandas, which is slow.
-        from tff_secagg.data.protected_tables import load_protected_table
-
-        found = load_protected_table(path, declaration, reading)
-    else:
-        found = protected.load_protected_arrays(path, declaration, reading)
-    if file:
-        public = "the rows of --public"
+def _with_declared_rows(options: Options, fewest_whole_clients: float) -> Rows:
+    declaration = protected.Declaration(
+        cast(Source | None, options.public),
+        options.public_share,
+        options.seed,
+        fewest_whole_clients,
+    )
+    found = load_protected(cast(Source, options.data), declaration, _reading(options))
+    if options.public is not None:
+        public = "the rows that were given as public"
     elif options.public_share:
         whole = "rows"
-        if found.client_ids is not None:
+        if found.whole_clients:
             whole = "clients, with all their rows"
         public = (
             f"a share of {options.public_share:g} of the {whole}, drawn by the seed"

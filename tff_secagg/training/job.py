@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 
 import tff_secagg as sa
@@ -10,11 +11,13 @@ from tff_secagg.bridge import extras
 from tff_secagg.errors import InputError, SecAggError
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.manifest import MODEL, PREPROCESSING, Manifest
+from tff_secagg.experiments.store.sweeps import is_in_sweep
 from tff_secagg.experiments.store.upgrades import ALLOW_UNCOVERED, MULTIPLIER
 from tff_secagg.experiments.streams import Streams
 from tff_secagg.training import examples, simulation
 from tff_secagg.training.options import resolve
-from tff_secagg.training.options.table import Options
+from tff_secagg.training.options.option import flag_of
+from tff_secagg.training.options.table import FEWEST_PROTECTED_CLIENTS, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +66,19 @@ def prepare(given: Mapping[str, object], say: Callable[[str], None]) -> Job:
             or None gets its default.
         say: Is told what was read from the data.
     """
-    options, stored = _open_folder(resolve.from_given(given))
+    asked, stored = _open_folder(resolve.from_given(given))
     is_resumed = stored is not None
-    _check_extras(options)
-    options = resolve.with_defaults(options, is_resumed=is_resumed)
+    _check_extras(asked)
+    options = resolve.with_defaults(asked, is_resumed=is_resumed)
     network, attack = simulation.network(options), simulation.attack(options)
-    rows = examples.load(options, stored)
+    rows = examples.load(options, stored, _fewest_whole_clients(asked))
     if rows.summary:
         say(rows.summary)
+    if options.is_private and options.privacy_unit is None:
+        # Other defaults follow from the unit, so they are filled in again.
+        unit = _default_privacy_unit(asked, rows, say)
+        asked = dataclasses.replace(asked, privacy_unit=unit)
+        options = resolve.with_defaults(asked, is_resumed=is_resumed)
     options = resolve.with_defaults_from_data(
         options, rows.facts, is_resumed=is_resumed
     )
@@ -86,6 +94,34 @@ def prepare(given: Mapping[str, object], say: Callable[[str], None]) -> Job:
     return Job(options, rows, stored, settings, network, attack)
 
 
+def _fewest_whole_clients(asked: Options) -> float:
+    """Return from how many clients up a public share is drawn as whole clients."""
+    if asked.protects_rows:
+        return math.inf
+    if not asked.is_private:
+        return FEWEST_PROTECTED_CLIENTS
+    if asked.privacy_unit == "client" or resolve.only_for_clients(asked):
+        return 0
+    return FEWEST_PROTECTED_CLIENTS
+
+
+def _default_privacy_unit(
+    asked: Options, rows: examples.Rows, say: Callable[[str], None]
+) -> str:
+    clients, declared = rows.facts.named_clients, rows.declared
+    if name := resolve.only_for_clients(asked):
+        say(f"ε protects whole clients, as {flag_of(name)} was given for them.")
+        return "client"
+    if clients >= FEWEST_PROTECTED_CLIENTS or (declared and declared.whole_clients):
+        return "client"
+    cause = f"only {clients} clients" if clients else "no clients"
+    say(
+        f"ε protects each row, as the data names {cause}. To protect whole clients, "
+        "give --privacy-unit client."
+    )
+    return "row"
+
+
 def _open_folder(options: Options) -> tuple[Options, Manifest | None]:
     """Check the run's folder. When resuming, take up its options and its record."""
     if options.out is None:
@@ -94,11 +130,13 @@ def _open_folder(options: Options) -> tuple[Options, Manifest | None]:
         return options, None
     folder = RunFolder(options.out)
     options = dataclasses.replace(options, out=folder.path)
+    if is_in_sweep(folder.path) and not options.overwrite:
+        options = dataclasses.replace(options, resume=True)
     folder.check_usable(resume=bool(options.resume), overwrite=bool(options.overwrite))
     if not options.resume or (stored := folder.manifest()) is None:
         return options, None
     if "data_sha256" not in stored.settings:
-        raise InputError(f"{folder.path} was begun in Python; resume it there.")
+        raise InputError(f"{folder.path} was begun by run_experiment; use that again.")
     folder.latest_checkpoint()  # It raises if the checkpoints cannot be resumed.
     return resolve.resumed(options, stored), stored
 

@@ -101,6 +101,17 @@ def private_mean(job: Job, population: int) -> PrivateMean:
     return PrivateMean(mean, multiplier, stddev)
 
 
+def row_noise(job: Job) -> float:
+    """Return the noise multiplier of a run whose ε protects rows."""
+    options = job.options
+    return job.noise_multiplier or sa.noise_for_epsilon(
+        required(options.epsilon),
+        options.rounds,
+        required(options.delta),
+        sampling_rate=options.row_rate,
+    )
+
+
 def _correlated_mean(job: Job, population: int, expected: float) -> PrivateMean:
     options = job.options
     assert isinstance(options.clip, int | float)  # A quantile and "off" are refused.

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tff_secagg.errors import SecAggError
 from tff_secagg.experiments.store.secret import SECRET
+from tff_secagg.support.text_tables import text_table
 from tff_secagg.training.options.table import Options
 
 if TYPE_CHECKING:
@@ -18,6 +20,26 @@ if TYPE_CHECKING:
     from tff_secagg.training.setup import Setup
 
 _RECENT_ROUNDS = 10
+_MOST_SITES_SHOWN = 20
+_BASELINES = {
+    "alone_accuracy": "Each client alone",
+    "pooled_accuracy": "All rows pooled",
+    "alone_mae": "MAE, each alone",
+    "pooled_mae": "MAE, all pooled",
+}
+# The scores in the table of sites, with their headings.
+_BY_SITE = {
+    "accuracy": "accuracy",
+    "majority_share": "majority",
+    "balanced_accuracy": "balanced",
+    "auc": "AUC",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "alone_accuracy": "alone",
+    "pooled_accuracy": "pooled",
+    "alone_mae": "MAE alone",
+    "pooled_mae": "MAE pooled",
+}
 
 
 def summarize(
@@ -28,6 +50,8 @@ def summarize(
     out: Path,
 ) -> str:
     """Return the score, the cost, what went wrong, and any privacy statement."""
+    from tff_secagg.experiments.process import weights_of
+
     history = result.history
     if history.empty:
         raise SecAggError(
@@ -37,7 +61,9 @@ def summarize(
     finished = history
     if skipped < len(history):
         finished = history[history["aborted"] == 0]
-    lines = _held_out(setup, result)
+    # The history may lack the scores, if the run ended on a round without evaluation.
+    scores = setup.evaluate(weights_of(setup.process, result.state))
+    lines: dict[str, str] = {}
     # Under sampling, a private run's history has no bytes and no counts of clients.
     if "upload_bytes" in history:
         up, down = finished["upload_bytes"].mean(), finished["download_bytes"].mean()
@@ -70,7 +96,8 @@ def summarize(
             f"Every update of the last {_RECENT_ROUNDS} rounds was clipped or zeroed. "
             "If that is not meant, --standardize your model's input or raise --clip."
         )
-    shown = [f"{name + ':':19}{text}" for name, text in lines.items()]
+    shown = _labelled(_held_out(scores, len(history)))
+    shown += _by_site(scores) + _labelled(lines)
     saved = str(out)
     if result.privacy:
         shown.append(str(result.privacy))
@@ -79,19 +106,60 @@ def summarize(
     return "\n".join(shown)
 
 
-def _held_out(setup: Setup, result: sa.ExperimentResult) -> dict[str, str]:
-    from tff_secagg.experiments.process import weights_of
+def _labelled(lines: Mapping[str, str]) -> list[str]:
+    return [f"{name + ':':19}{text}" for name, text in lines.items()]
 
-    # The history may lack the scores, if the run ended on a round without evaluation.
-    scores = setup.evaluate(weights_of(setup.process, result.state))
-    after = f"after {len(result.history)} rounds"
+
+def _held_out(scores: Mapping[str, float], rounds: int) -> dict[str, str]:
+    after = f"after {rounds} rounds"
     if math.isnan(scores["loss"]):
         return {"Held-out score": f"none, as the model gives NaN {after}"}
-    if "accuracy" in scores:
-        return {"Held-out accuracy": f"{scores['accuracy']:.2%} {after}"}
-    return {
-        "Held-out error": f"MAE {scores['mae']:.4g}, RMSE {scores['rmse']:.4g} {after}"
-    }
+    if "accuracy" not in scores:
+        errors = f"MAE {scores['mae']:.4g}, RMSE {scores['rmse']:.4g}"
+        lines = {"Held-out error": f"{errors} {after}"}
+    else:
+        lines = {
+            "Held-out accuracy": f"{scores['accuracy']:.2%} {after}",
+            "Majority's share": f"{scores['majority_share']:.2%}",
+            "Balanced accuracy": f"{scores['balanced_accuracy']:.2%}",
+        }
+    if "auc" in scores:
+        lines["AUC"] = _shown("auc", scores["auc"])
+    for name, label in _BASELINES.items():
+        if name in scores:
+            lines[label] = _shown(name, scores[name])
+    return lines
+
+
+def _by_site(scores: Mapping[str, float]) -> list[str]:
+    """Return a table with a row for each site, or for the worst and the best few."""
+    main = "accuracy" if "accuracy" in scores else "mae"
+    sites = [name.partition("@")[2] for name in scores if name.startswith(f"{main}@")]
+    if not sites:
+        return []
+    names = [name for name in _BY_SITE if f"{name}@{sites[0]}" in scores]
+    left_out = len(sites) - _MOST_SITES_SHOWN
+    if left_out > 0:
+        sites.sort(key=lambda site: scores[f"{main}@{site}"])
+        del sites[_MOST_SITES_SHOWN // 2 : -_MOST_SITES_SHOWN // 2]
+    rows = [
+        [repr(site)[1:-1], *(_shown(name, scores[f"{name}@{site}"]) for name in names)]
+        for site in sites
+    ]
+    lines = [text_table(["site", *(_BY_SITE[name] for name in names)], rows)]
+    if left_out > 0:
+        lines.append(f"The history has the {left_out} sites between these extremes.")
+    return ["", *lines, ""]
+
+
+def _shown(name: str, score: float) -> str:
+    if math.isnan(score):
+        return "none"
+    if name.endswith(("accuracy", "share")):
+        return f"{score:.2%}"
+    if name == "auc":
+        return f"{score:.3f}"
+    return f"{score:.4g}"
 
 
 def _all_clipped_or_zeroed(history: pd.DataFrame) -> bool:

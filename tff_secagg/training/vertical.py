@@ -25,6 +25,7 @@ from tff_secagg.training.job import Job
 from tff_secagg.training.models.objective import Classes, Target
 from tff_secagg.training.options.option import required
 from tff_secagg.training.options.table import Options
+from tff_secagg.training.scores import Scorer
 from tff_secagg.training.setup import Setup
 
 _Epoch = Iterable[tuple[dict[str, Array], Array]]
@@ -38,11 +39,15 @@ _LEARNING_RATE = 0.01
 def set_up(job: Job) -> Setup:
     """Build a process in which each round is one epoch."""
     train, test = job.rows.train, job.rows.test
+    if train.y.ndim > 1:
+        raise InputError("--vertical needs one label for each row, not a sequence.")
     process = _Epochs(job.options, job.streams, train)
+    scorer = Scorer(test, job.rows.test_sites)
     owners = len(process.widths)
 
     def evaluate(state: State) -> dict[str, float]:
-        return process.objective.score(test.y, process.predict(state, test.x))
+        outputs = process.predict(state, test.x)
+        return scorer.scores(process.objective.predictions(test.y, outputs))
 
     widths = ", ".join(map(str, process.widths))
     return Setup(

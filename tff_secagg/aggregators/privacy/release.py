@@ -1,15 +1,16 @@
 """The one place where the server adds noise to a sum.
 
-The central mean, the correlated mean, private metrics and the votes of a private
-quantile all end in `NoisyRelease`. It also makes the two declarations from which the
-audit reads ε: that the clients' values are within the sensitivity, and what the noise
-on their total costs. An ε therefore comes from the traced computation, and does not
-depend on which factories stand around a private one.
+The central mean, the correlated mean, private metrics, DP-SGD and the votes of a
+private quantile all end in `NoisyRelease`. It also makes the two declarations from
+which the audit reads ε: that the clients' values are within the sensitivity, and what
+the noise on their total costs. An ε therefore comes from the traced computation, and
+does not depend on which factories stand around a private one.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -17,7 +18,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.accounting import costs
-from tff_secagg.accounting.costs import Correlated, Gaussian
+from tff_secagg.accounting.costs import Correlated, Gaussian, SampledRows
 from tff_secagg.aggregators.compose import chain, noise, tensors
 from tff_secagg.aggregators.compose.chain import Built, Chain, Known, Pending, Sum
 from tff_secagg.aggregators.compose.tensors import Output, Struct, Tensor, Value
@@ -37,7 +38,7 @@ class NoisyRelease:
         divisor: A public number. The true count of clients would need noise too.
     """
 
-    cost: Gaussian | Correlated
+    cost: Gaussian | Correlated | SampledRows
     divisor: float = 1
 
     def build(self, known: Known, rest: Chain) -> Built:
@@ -104,33 +105,47 @@ class Uncounted:
 def gaussian_vote_sum(count_stddev: float) -> Callable[[Value], Value]:
     """Return a function that sums votes of -1, 0 or 1, with noise from the server."""
     # A vote of ±1 is twice a count's ±½, so its noise is twice as large.
-    release = NoisyRelease(Gaussian(2 * float(count_stddev)))
-    known = Known(tff.TensorType(np.int32), wide=True)
-    built = Chain((release,), _VoteSum()).build(known)
-
-    def noisy_sum(votes: Value) -> Value:
-        pending = Pending(votes, None, limit=tensors.at_server(np.float64(1)))
-        return built.next(built.initialize(), pending).result
-
-    return noisy_sum
+    cost = Gaussian(2 * float(count_stddev))
+    return functools.partial(noisy_integer_sum, cost=cost, sensitivity=1, bound=1)
 
 
-class _VoteSum(Sum):
-    """The exact sum of votes of -1, 0 or 1, as float64."""
+def noisy_integer_sum(
+    integers: Value, cost: Gaussian | SampledRows, sensitivity: int, bound: int
+) -> Value:
+    """Sum a tensor of integers within ±``bound``, and add the server's noise."""
+    known = Known(integers.type_signature.member, wide=True)
+    built = Chain((NoisyRelease(cost),), _IntegerSum(bound)).build(known)
+    limit = tensors.at_server(np.float64(sensitivity))
+    return built.next(built.initialize(), Pending(integers, None, limit=limit)).result
+
+
+@dataclasses.dataclass(frozen=True)
+class _IntegerSum(Sum):
+    """The exact sum of a tensor of integers within ±``bound``, as float64."""
+
+    bound: int
 
     def build(self, known: Known) -> Built:
-        def encode(vote: Tensor) -> tuple[Tensor, Tensor]:
-            # A sum takes no negative numbers, so each vote has an offset of 1. The tag
-            # on the offset keeps a cheater from using it as a second vote.
-            return vote + 1, tagged(1 + 0 * vote, Tag.ONE)
+        (dtype,) = tensors.dtypes(known.value_type)
+        number = dtype.as_numpy_dtype
+
+        def encode(integers: Tensor) -> tuple[Tensor, Tensor]:
+            # A sum takes no negative numbers, so each client adds an offset, and counts
+            # itself. The tag keeps a cheater from using that count as a second value.
+            first = integers
+            if integers.shape.rank:
+                first = tf.reshape(integers, [-1])[0]
+            one = tagged(1 + 0 * first, Tag.ONE)
+            return integers + self.bound, one
 
         def decode(totals: Struct) -> Tensor:
-            shifted, offsets = totals
-            return tensors.double(shifted - offsets)
+            shifted, clients = totals
+            return tensors.double(shifted - clients * self.bound)
 
         def next_fn(state: Value, pending: Pending) -> Output:
-            ballots = tensors.apply(encode, pending.value)
-            totals = tff.federated_secure_sum(ballots, (2, 1))
+            sent = tensors.apply(encode, pending.value)
+            largest = number(2 * self.bound), number(1)
+            totals = tff.federated_secure_sum(sent, largest)
             return Output(state, tensors.apply(decode, totals), {})
 
         return Built(chain.no_state, next_fn)

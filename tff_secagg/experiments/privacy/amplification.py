@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 import scipy.stats
 
-from tff_secagg.accounting.costs import Correlated, Skellam
+from tff_secagg.accounting.costs import Correlated, SampledRows, Skellam
 from tff_secagg.accounting.ledger import Amplification, Ledger
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.privacy.round_cost import RoundCost
@@ -29,11 +29,12 @@ def can_be_amplified(cost: RoundCost, sampling_rate: float | None) -> bool:
 
     It cannot for a ``next`` written in Python, which sees its cohort's size and may do
     anything with it. Nor for distributed noise, which guards against the server, and
-    the server knows each cohort.
+    the server knows each cohort. An ε that protects rows has its own sampling.
     """
     if sampling_rate in (None, 1) or cost.audit is None or not cost.costs:
         return False
-    return not any(isinstance(one, Skellam | Correlated) for one in cost.costs)
+    unsampled = Skellam | Correlated | SampledRows
+    return not any(isinstance(one, unsampled) for one in cost.costs)
 
 
 def amplified_ledger(

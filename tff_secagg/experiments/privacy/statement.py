@@ -6,7 +6,7 @@ import dataclasses
 import math
 import textwrap
 
-from tff_secagg.accounting.costs import Correlated, Costs, Event, Skellam
+from tff_secagg.accounting.costs import Correlated, Costs, Event, SampledRows, Skellam
 from tff_secagg.accounting.ledger import Ledger
 
 _LABEL_WIDTH = 19
@@ -14,6 +14,8 @@ _ADJACENCY = (
     "a client's data against none: it sends zeros in every round. Between two versions "
     "of its data, the sensitivity is twice as large"
 )
+_ONE_ROW = "one row. A person with several rows has less protection"
+_ROW_ADJACENCY = "a client's data with the row against the same data without it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +96,20 @@ class Scope:
 
 def statement_of(ledger: Ledger, scope: Scope, planned: Costs) -> PrivacyStatement:
     """Describe a ledger. ``planned`` is the noise of rounds that have yet to run."""
-    kinds = {type(cost) for cost in (*planned, *ledger.costs)}
-    unit = scope.unit
+    costs = (*planned, *ledger.costs)
+    kinds = {type(cost) for cost in costs}
+    unit, adjacency = scope.unit, _ADJACENCY
+    sampling = _sampling(ledger, kinds, scope)
+    public = ["the settings", "the number of clients"]
+    if rates := [cost.rate for cost in costs if isinstance(cost, SampledRows)]:
+        unit, adjacency = _ONE_ROW, _ROW_ADJACENCY
+        sampling = (
+            f"amplified: each row is in each round with chance {max(rates):g}, and "
+            "only its client knows when"
+        )
+        public[-1] = "which clients there are"
     if scope.attacked:
         unit += ", unless it is an attacker"
-    public = ["the settings", "the number of clients"]
     unseen = list(scope.in_python)
     if scope.public and "evaluate" in unseen:  # The user has said what that reads.
         unseen.remove("evaluate")
@@ -111,9 +122,9 @@ def statement_of(ledger: Ledger, scope: Scope, planned: Costs) -> PrivacyStateme
         epsilon=ledger.epsilon,
         delta=float(ledger.delta),
         unit=unit,
-        adjacency=_ADJACENCY,
+        adjacency=adjacency,
         adversary=_adversary(kinds, scope),
-        sampling=_sampling(ledger, kinds, scope),
+        sampling=sampling,
         accountant=_accountant(ledger, kinds),
         public="; ".join(public),
         uncovered=ledger.uncovered,
@@ -132,6 +143,8 @@ def _adversary(kinds: set[type], scope: Scope) -> str:
         return "anyone but the server, which sees each client's update"
     if kinds == {Skellam}:
         return "the server too, as far as the protocol hides single uploads"
+    if SampledRows in kinds:
+        return "anyone but the row's own client, and the server, which sees exact sums"
     return "anyone but the server, which sees the exact sums"
 
 
@@ -153,7 +166,7 @@ def _sampling(ledger: Ledger, kinds: set[type], scope: Scope) -> str:
 def _accountant(ledger: Ledger, kinds: set[type]) -> str:
     if kinds & {Skellam, Event}:
         return "Rényi bounds"
-    if ledger.is_amplified:
+    if ledger.is_amplified or SampledRows in kinds:
         return "the lesser of privacy-loss distributions and Rényi bounds"
     if Correlated in kinds:
         return "exact, with the whole run as one Gaussian mechanism"

@@ -12,6 +12,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -54,10 +55,8 @@ def load_model(
             that the file cannot describe.
 
     Example:
-        >>> import contextlib, io, tff_secagg as sa
-        >>> from tff_secagg import cli
-        >>> with contextlib.redirect_stdout(io.StringIO()):
-        ...     status = cli.main(["train", "--rounds", "1", "--out", "digits"])
+        >>> import tff_secagg as sa
+        >>> result = sa.train(rounds=1, out="digits", quiet=True)
         >>> sa.load_model("digits").output_shape
         (None, 10)
     """
@@ -88,6 +87,19 @@ def load_model(
             f"Keras said: {str(error)[:300]}"
         ) from error
     return model
+
+
+def check_saves(model: tf_keras.Model) -> None:
+    """Raise now what saving the model would raise after the last round."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(os.path.join(scratch, MODEL))
+    except (NotImplementedError, TypeError, ValueError) as error:
+        said = " ".join(str(error).split())[:400]
+        raise InputError(
+            "The model could not be saved after training. Give each layer of your own "
+            f"a get_config. Keras said: {said}"
+        ) from error
 
 
 def remove_dates(path: Path) -> None:

@@ -93,13 +93,20 @@ def clients_table(records: Iterable[Record]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["round", "client", "outcome", "attacker"])
 
 
-def _header_of(name: str) -> str:
-    """Write as a JSON string a name that would be run as a formula, or misread."""
-    risky = name.lstrip().startswith((*_FORMULA_STARTS, '"')) or not name.isprintable()
-    if risky or ";" in name or _name_of(name, ()) != name:
+def as_cell(text: str) -> str:
+    """Write as a JSON string any text that a spreadsheet would run as a formula."""
+    risky = text.lstrip().startswith((*_FORMULA_STARTS, '"')) or not text.isprintable()
+    if risky or ";" in text:
         # Many spreadsheets split at semicolons, after which a formula could start.
-        return json.dumps(name).replace(";", r"\u003b")
-    return name
+        return json.dumps(text).replace(";", r"\u003b")
+    return text
+
+
+def _header_of(name: str) -> str:
+    cell = as_cell(name)
+    if _name_of(cell, ()) != name:  # It would be misread as a usual column.
+        return json.dumps(name)
+    return cell
 
 
 def _name_of(header: str, headers: Iterable[object]) -> str:

@@ -24,7 +24,9 @@ ALLOW_UNCOVERED = "run/allow_uncovered"
 FITTED_TO, HELD_OUT_ROWS = "fitted_to", "held-out rows"
 # For a private `train`: the noise multiplier, as it was given or found from ε.
 MULTIPLIER = "multiplier"
-KEPT_NOTES = ONLY_STATED_NOISE, ALLOW_UNCOVERED, FITTED_TO
+# With this true, `train` reads and splits its data by the rules before version 4.
+EARLIER_READING = "earlier_reading"
+KEPT_NOTES = ONLY_STATED_NOISE, ALLOW_UNCOVERED, FITTED_TO, EARLIER_READING
 
 _AGGREGATORS = "run/aggregators"
 
@@ -58,6 +60,8 @@ def _from_version_3(content: JsonObject) -> None:
     notes[ALLOW_UNCOVERED] = True
     if not settings[INDEPENDENT_STREAMS]:  # It began in version 1.
         notes[ONLY_STATED_NOISE] = True
+    if "data_sha256" in settings:
+        notes[EARLIER_READING] = True
     if "data_sha256" in settings and settings.get("privacy"):
         notes[FITTED_TO] = HELD_OUT_ROWS
         if not settings[INDEPENDENT_STREAMS]:

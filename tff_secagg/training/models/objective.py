@@ -1,32 +1,45 @@
-"""What a model's outputs mean: how they are trained, and how they are scored."""
+"""What a model's outputs mean: how they are trained, and what they predict."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
 from tff_secagg.data.checks import Array
+from tff_secagg.training.scores import Predictions
 
 _losses, _metrics = tf.keras.losses, tf.keras.metrics
+_ROWS_AT_ONCE = 512
+_NO_CLASS = -1  # The prediction of a model that gives NaN.
 
 
 @dataclasses.dataclass(frozen=True)
 class Classes:
-    """A logit or a probability for each class."""
+    """A logit or a probability for each class, or for each at each step."""
 
     logits: bool
 
     def loss(self) -> tf.keras.losses.Loss:
         return _losses.SparseCategoricalCrossentropy(from_logits=self.logits)
 
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Return the loss of each label."""
+        return _losses.sparse_categorical_crossentropy(y, outputs, self.logits)
+
     def metric(self) -> tf.keras.metrics.Metric:
         return _metrics.SparseCategoricalAccuracy()
 
-    def score(self, y: Array, outputs: Array) -> dict[str, float]:
-        accuracy = float(np.mean((outputs.argmax(1) == y) & ~np.isnan(outputs).any(1)))
-        return {"accuracy": accuracy, "loss": self.loss()(y, outputs).numpy()}
+    def probabilities(self, outputs: Array) -> Array:
+        if self.logits:
+            return np.asarray(scipy.special.softmax(outputs.astype(np.float64), -1))
+        return outputs
+
+    def predictions(self, y: Array, outputs: Array) -> Predictions:
+        return _class_predictions(self, y, outputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,22 +48,37 @@ class Binary:
 
     logits: bool
 
-    @property
-    def _threshold(self) -> float:
-        return 0.0 if self.logits else 0.5
-
     def loss(self) -> tf.keras.losses.Loss:
         return _losses.BinaryCrossentropy(from_logits=self.logits)
 
-    def metric(self) -> tf.keras.metrics.Metric:
-        return _metrics.BinaryAccuracy(threshold=self._threshold)
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Return the loss of each label."""
+        if outputs.shape.rank == 1:
+            outputs = outputs[:, None]
+        return _losses.binary_crossentropy(y[:, None], outputs, self.logits)
 
-    def score(self, y: Array, outputs: Array) -> dict[str, float]:
-        outputs = outputs.ravel()
-        accuracy = float(
-            np.mean(((outputs > self._threshold) == y) & ~np.isnan(outputs))
-        )
-        return {"accuracy": accuracy, "loss": self.loss()(y, outputs).numpy()}
+    def metric(self) -> tf.keras.metrics.Metric:
+        return _metrics.BinaryAccuracy(threshold=0.0 if self.logits else 0.5)
+
+    def probabilities(self, outputs: Array) -> Array:
+        second = outputs.ravel().astype(np.float64)
+        if self.logits:
+            second = scipy.special.expit(second)
+        return np.column_stack([1 - second, second])
+
+    def predictions(self, y: Array, outputs: Array) -> Predictions:
+        return _class_predictions(self, y, outputs)
+
+
+def _class_predictions(
+    objective: Classes | Binary, y: Array, outputs: Array
+) -> Predictions:
+    probabilities = objective.probabilities(outputs)
+    is_nan = np.isnan(probabilities).any(-1)
+    predicted = np.where(is_nan, _NO_CLASS, probabilities.argmax(-1))
+    losses = objective.losses(tf.constant(y), tf.constant(outputs)).numpy()
+    # Those of every step of every sequence would take too much memory.
+    return Predictions(predicted, losses, probabilities if y.ndim == 1 else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +102,9 @@ class Target:
     def metric(self) -> tf.keras.metrics.Metric:
         return _metrics.MeanAbsoluteError("mae")
 
-    def score(self, y: Array, outputs: Array) -> dict[str, float]:
-        errors = outputs.ravel().astype(np.float64) - y
-        mae, rmse = float(np.mean(np.abs(errors))), float(np.sqrt(np.mean(errors**2)))
-        return {"mae": mae, "rmse": rmse, "loss": (rmse / self.spread) ** 2}
+    def predictions(self, y: Array, outputs: Array) -> Predictions:
+        predicted = outputs.ravel().astype(np.float64)
+        return Predictions(predicted, ((predicted - y) / self.spread) ** 2, None)
 
 
 class _ScaledSquares(tf.keras.losses.Loss):  # type: ignore[misc]
@@ -90,4 +117,56 @@ class _ScaledSquares(tf.keras.losses.Loss):  # type: ignore[misc]
         return tf.square(errors / self._spread)
 
 
+class _ClassWeighted(tf.keras.losses.Loss):  # type: ignore[misc]
+    def __init__(self, objective: Classes | Binary, weights: Sequence[float]) -> None:
+        super().__init__()
+        self._objective, self._weights = objective, list(map(float, weights))
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        losses = self._objective.losses(y_true, y_pred)
+        return losses * tf.gather(tf.constant(self._weights, losses.dtype), y_true)
+
+
 Objective = Classes | Binary | Target
+
+
+def weighted_loss(
+    objective: Objective, class_weights: Sequence[float] | None
+) -> tf.keras.losses.Loss:
+    """Return the loss to train with, as Keras's ``class_weight`` makes it."""
+    if class_weights is None or isinstance(objective, Target):
+        return objective.loss()
+    return _ClassWeighted(objective, class_weights)
+
+
+def objective_of(classifier: tf.keras.Model, x: Array) -> Classes | Binary:
+    """Tell from its outputs whether a model gives logits or probabilities."""
+    outputs = np.asarray(classifier(x))
+    if outputs.shape[1:] in ((), (1,)):
+        return Binary(logits=not _stays_within_unit(classifier, x))
+    are_probabilities = outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, 1e-3)
+    return Classes(logits=not are_probabilities)
+
+
+def _stays_within_unit(model: tf.keras.Model, x: Array) -> bool:
+    """Logits may lie in [0, 1] by chance, but not under large random weights."""
+    random, weights = np.random.default_rng(0), model.get_weights()
+    try:
+        for _ in range(16):
+            for variable in model.trainable_variables:
+                variable.assign(random.normal(0, 3, variable.shape))
+            outputs = np.asarray(model(x))
+            if (outputs < 0).any() or (outputs > 1).any():
+                return False
+        return True
+    finally:
+        model.set_weights(weights)
+
+
+def outputs_of(
+    model: Callable[[Array], tf.Tensor], x: Array
+) -> Iterator[tuple[slice, Array]]:
+    """Yield some rows' positions with their outputs, so that memory stays small."""
+    for start in range(0, len(x), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        yield rows, np.asarray(model(x[rows]))

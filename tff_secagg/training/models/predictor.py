@@ -10,48 +10,56 @@ for each.
 from __future__ import annotations
 
 import math
-import os
-import tempfile
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.data import Examples
-from tff_secagg.data.checks import Array
+from tff_secagg.data.checks import Array, some
 from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.errors import InputError
+from tff_secagg.experiments.store.models import check_saves
 from tff_secagg.processes.checks import check_returned_model
 from tff_secagg.processes.local import LocalModel
-from tff_secagg.training.models.objective import Binary, Classes, Objective, Target
-from tff_secagg.training.models.user_model import brief, user_model_fn
-
-_EVALUATION_ROWS = 512
+from tff_secagg.training.models.objective import (
+    Objective,
+    Target,
+    objective_of,
+    outputs_of,
+    weighted_loss,
+)
+from tff_secagg.training.models.user_model import brief, copier, name_of, user_model_fn
+from tff_secagg.training.options.table import Options
+from tff_secagg.training.scores import Predictions
 
 
 class Predictor:
     """A way to build a Keras model, checked against the data that it will train on."""
 
-    def __init__(
-        self, source: str | None, train: Examples, seed: int, standardize: bool
-    ) -> None:
+    def __init__(self, options: Options, train: Examples) -> None:
         """The model reveals ``train``'s scaling, so in a private run it is public."""
-        self._seed = seed
+        source, standardize = options.model, bool(options.standardize)
+        self._seed = options.seed
         self._scaling: dict[str, object] | None = None
         self._target: Target | None = None
-        self._name = f"--model {source}"
+        self._name = name_of(source)
+        self._label_shape = train.y.shape[1:]
+        self.class_weights = _class_weights(options, train)
         self.input_shape = train.x.shape[1:]
         self.takes_bytes = False
         if source is None:
-            self._build = _built_in(train)
+            self._build = _built_in(train, options.weight_decay or 0)
         else:
             self._build = user_model_fn(source, train)
         try:
             self._sample = self.build()
             self._adopt_input_shape()
-            if _starts_with_embedding(self._sample):
+            if _is_adapted(self._sample):  # `adapt` cannot run in TFF's graphs.
+                self._build = copier(self._sample)
+            if starts_with_embedding(self._sample):
                 self._take_ids(train, standardize)
             self.outline = _outline(self._sample)
             if standardize:
@@ -60,9 +68,9 @@ class Predictor:
                 self._target = Target.of(train.y)
             if self._scaling or self._target:
                 self._sample = self.build()
-            self._objective = self._find_objective(train)
+            self.objective = self._find_objective(train)
             if source is not None:
-                self._check_saves()
+                check_saves(self._sample)
                 self._check_trains()
                 # Tracing has left Keras's classes in graph mode until the next model.
                 self._sample = self.build()
@@ -77,6 +85,29 @@ class Predictor:
         """The model's size."""
         return int(self._sample.count_params())
 
+    @property
+    def batch_spec(self) -> OrderedDict[str, tf.TensorSpec]:
+        """The type of a batch."""
+        label_type = tf.float32 if self._target else tf.int32
+        return OrderedDict(
+            x=tf.TensorSpec([None, *self.input_shape], tf.float32),
+            y=tf.TensorSpec([None, *self._label_shape], label_type),
+        )
+
+    @property
+    def trains_as_it_predicts(self) -> bool:
+        """Whether it has no layer, such as Dropout, that acts only in training."""
+        x = tf.TensorSpec([None, *self.input_shape])
+        call = tf.function(self._sample)
+        first, second = (
+            [
+                op.type
+                for op in call.get_concrete_function(x, mode).graph.get_operations()
+            ]
+            for mode in (True, False)
+        )
+        return first == second
+
     def shaped(self, x: Array) -> Array:
         """Return examples in the shape that the model takes."""
         if self.takes_bytes:  # Undo the division that took the bytes for pixels.
@@ -89,6 +120,12 @@ class Predictor:
         check_returned_model(self._name, model)
         if not model.built:
             model(tf.keras.Input(self.input_shape))
+        for what, tensors in ("inputs", model.inputs), ("outputs", model.outputs):
+            if len(tensors or ()) > 1:
+                raise InputError(
+                    f"{self._name} has {len(tensors)} {what}, and train takes a model "
+                    "with one input and one output. build_fed_avg trains others."
+                )
         if getattr(model, "optimizer", None) is not None and model.inputs:
             model = tf.keras.Model(model.inputs, model.outputs, name=model.name)
         layers = [model]
@@ -103,27 +140,22 @@ class Predictor:
     def model_fn(self) -> tff.learning.models.VariableModel:
         """Return a new model for TFF."""
         tf.random.set_seed(self._seed)  # Keras's Dropout layers read this seed.
-        spec = OrderedDict(
-            x=tf.TensorSpec([None, *self.input_shape], tf.float32),
-            y=tf.TensorSpec([None], tf.float32 if self._target else tf.int32),
-        )
         return tff.learning.models.from_keras_model(
             self.build(),
-            self._objective.loss(),
-            spec,
-            metrics=[self._objective.metric()],
+            weighted_loss(self.objective, self.class_weights),
+            self.batch_spec,
+            metrics=[self.objective.metric()],
         )
 
-    def evaluate(
-        self, weights: tff.learning.models.ModelWeights, test: Examples
-    ) -> dict[str, float]:
-        """Return the scores of ``weights`` on held-out examples."""
+    def predict(
+        self, weights: tff.learning.models.ModelWeights, x: Array, y: Array
+    ) -> Predictions:
+        """Return what the model makes of some examples, with these weights."""
         weights.assign_weights_to(self._sample)
-        x, size = self.shaped(test.x), _EVALUATION_ROWS
-        scores = np.concatenate(
-            [self._predict(x[start : start + size]) for start in range(0, len(x), size)]
+        return Predictions.joined(
+            self.objective.predictions(y[rows], outputs)
+            for rows, outputs in outputs_of(self._predict, self.shaped(x))
         )
-        return self._objective.score(test.y, scores)
 
     def _take_ids(self, train: Examples, standardize: bool) -> None:
         """Make sure that an Embedding gets whole numbers."""
@@ -137,31 +169,26 @@ class Predictor:
 
     def _find_objective(self, train: Examples) -> Objective:
         x, classes = self.shaped(train.x[:32]), len(train.classes)
-        scores = np.asarray(self._sample(x))
-        is_single = scores.shape[1:] in ((), (1,))
+        outputs = self._sample(x)
+        if tf.nest.is_nested(outputs):
+            raise InputError(
+                f"{self._name} gives a {type(outputs).__name__} of outputs, and train "
+                "takes a model that gives one tensor."
+            )
+        shape = tuple(outputs.shape[1:])
+        is_single = shape in ((), (1,)) and not self._label_shape
         if self._target and is_single:
             return self._target
-        if classes == 2 and is_single:
-            return Binary(logits=not self._gives_probabilities(x))
-        if self._target or scores.ndim != 2 or scores.shape[1] < classes:
-            wanted = f"a score for each of {classes} classes" if classes else "a number"
-            raise InputError(
-                f"{self._name} must give {wanted}, but its output for one example has "
-                f"shape {scores.shape[1:]}."
-            )
-        are_probabilities = scores.min() >= 0 and np.allclose(scores.sum(1), 1, 1e-3)
-        return Classes(logits=not are_probabilities)
-
-    def _gives_probabilities(self, x: Array) -> bool:
-        """Logits may lie in [0, 1] at first, but not under large random weights."""
-        random = np.random.default_rng(0)
-        for _ in range(8):
-            for variable in self._sample.trainable_variables:
-                variable.assign(random.normal(0, 3, variable.shape))
-            outputs = np.asarray(self._sample(x))
-            if (outputs < 0).any() or (outputs > 1).any():
-                return False
-        return True
+        fits = shape[:-1] == self._label_shape and shape[-1:] >= (classes,)
+        if classes and (fits or (classes == 2 and is_single)):
+            return objective_of(self._sample, x)
+        wanted = f"a score for each of {classes} classes" if classes else "a number"
+        if self._label_shape:
+            wanted += f" at each of {self._label_shape[0]} steps"
+        raise InputError(
+            f"{self._name} must give {wanted}, but its output for one example has "
+            f"shape {shape}."
+        )
 
     def _check_trains(self) -> None:
         for layer in self._sample.submodules:
@@ -173,16 +200,6 @@ class Predictor:
                 )
         with tf.Graph().as_default():
             LocalModel(self.model_fn).trace_step()
-
-    def _check_saves(self) -> None:
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                self._sample.save(os.path.join(scratch, "model.keras"))
-        except (NotImplementedError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{self._name} could not be saved after training. Give each layer of "
-                f"your own a get_config. Keras said: {brief(error)}"
-            ) from error
 
     def _adopt_input_shape(self) -> None:
         """Let a model take 8×8 images as 64 numbers, or as 8×8×1."""
@@ -199,7 +216,26 @@ class Predictor:
         self.input_shape = shape
 
 
-def _starts_with_embedding(model: tf.keras.Model) -> bool:
+def _is_adapted(model: tf.keras.Model) -> bool:
+    return any(getattr(layer, "is_adapted", False) for layer in model.submodules)
+
+
+def _class_weights(options: Options, train: Examples) -> Sequence[float] | None:
+    given, classes = options.class_weights, train.classes
+    if given is None:
+        return None
+    if isinstance(given, str):  # "balanced", as scikit-learn has it.
+        sizes = np.bincount(train.y.ravel(), minlength=len(classes))
+        return list(train.y.size / (len(classes) * np.maximum(sizes, 1)))
+    if unknown := sorted(given.keys() - set(classes)):
+        raise InputError(
+            f"--class-weights names {unknown[0]!r}, but the classes are "
+            f"{some(map(repr, classes))}."
+        )
+    return [given.get(name, 1.0) for name in classes]
+
+
+def starts_with_embedding(model: tf.keras.Model) -> bool:
     """Tell whether the whole input goes to an Embedding, before any other weights."""
     layers = [
         layer
@@ -237,7 +273,12 @@ def _standardizing(x: Array, shape: tuple[int, ...]) -> dict[str, object]:
     return {"scale": scale.tolist(), "offset": offset.tolist()}
 
 
-def _built_in(train: Examples) -> Callable[[], tf.keras.Model]:
+def _built_in(train: Examples, weight_decay: float) -> Callable[[], tf.keras.Model]:
+    if train.y.ndim > 1:
+        raise InputError(
+            "Each example has a sequence of labels, which the built-in model cannot "
+            "give. Give --model, with a score for each class at each step."
+        )
     x = train.x
     scaling: dict[str, object] = {"scale": 1.0, "offset": 0.0}
     if train.columns is not None or x.min() < 0 or x.max() > 1:
@@ -248,13 +289,14 @@ def _built_in(train: Examples) -> Callable[[], tf.keras.Model]:
         outputs, activation = 1, None
         if train.classes:
             outputs, activation = len(train.classes), "softmax"
+        decay = tf.keras.regularizers.L2(weight_decay / 2) if weight_decay else None
         return tf.keras.Sequential(
             [
                 tf.keras.Input(x.shape[1:]),
                 layers.Rescaling(**scaling),
                 layers.Flatten(),
-                layers.Dense(128, "relu"),
-                layers.Dense(outputs, activation),
+                layers.Dense(128, "relu", kernel_regularizer=decay),
+                layers.Dense(outputs, activation, kernel_regularizer=decay),
             ]
         )
 

@@ -23,13 +23,30 @@ _USUAL_NAMES = ("build_model", "create_model", "make_model", "model_fn", "model"
 _MODULE_NAME = "user_model"
 
 
-def user_model_fn(source: str, train: Examples) -> Callable[[], tf.keras.Model]:
-    """Return a function that builds the user's model for these examples."""
-    place, _, name = source.partition(":")
-    found = _find(_import(place), place, name)
+def name_of(source: object) -> str:
+    """Return what messages call the user's model."""
+    if isinstance(source, str):
+        return f"--model {source}"
+    return "The model"
+
+
+def user_model_fn(source: object, train: Examples) -> Callable[[], tf.keras.Model]:
+    """Return a function that builds the user's model for these examples.
+
+    ``source`` is a Keras model, a function that builds one, or text that names either.
+    """
+    found = source
+    if isinstance(source, str):
+        place, _, name = source.partition(":")
+        found = _find(import_file(place), place, name)
     refuse_keras_3(found)
     if isinstance(found, tf.keras.Model):
-        return _copier(found)
+        return copier(found)
+    if not callable(found):
+        raise InputError(
+            "model must be a Keras model, a function that builds one, or the name of "
+            f"its file, not a {type(found).__name__}."
+        )
     classes = len(train.classes) or 1  # Regression has one output.
     offered = {"input_shape": train.x.shape[1:], "num_classes": classes}
     parameters = inspect.signature(found).parameters.values()
@@ -38,12 +55,13 @@ def user_model_fn(source: str, train: Examples) -> Callable[[], tf.keras.Model]:
         inspect.signature(found).bind(**given)
     except TypeError as error:
         raise InputError(
-            f"--model {source} may take input_shape and num_classes, but is {error}."
+            f"{name_of(source)} may take input_shape and num_classes, but is {error}."
         ) from None
     return functools.partial(found, **given)
 
 
-def _import(place: str) -> ModuleType:
+def import_file(place: str) -> ModuleType:
+    """Run a Python file, or import a module by its name."""
     path = Path(place)
     if path.suffix == ".py" and not path.is_file():
         raise InputError(f"--model: there is no file {place}.")
@@ -86,8 +104,8 @@ def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def _copier(model: tf.keras.Model) -> Callable[[], tf.keras.Model]:
-    """Return a function that copies a model which the user's file has built."""
+def copier(model: tf.keras.Model) -> Callable[[], tf.keras.Model]:
+    """Return a function that copies a model which the user has built."""
     check_usual_training(model)
     weights = []
     if model.built:

@@ -12,17 +12,21 @@ _Value = TypeVar("_Value")
 
 
 class DataFacts(NamedTuple):
-    """What the defaults of the partition depend on.
+    """What some defaults depend on.
 
     Attributes:
         rows: How many examples there are to train on.
-        names_clients: Whether the data says which client each row belongs to.
+        named_clients: How many clients the data names, if any.
         has_public_rows: Whether some rows were declared public.
+        is_tabular: Whether an example is a vector of features, with one label.
+        has_sequence_labels: Whether an example has a label for each step.
     """
 
     rows: int
-    names_clients: bool
+    named_clients: int
     has_public_rows: bool
+    is_tabular: bool
+    has_sequence_labels: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Option(Generic[_Options]):
         section: The heading in ``--help`` that begins with this option.
         choices: The only values allowed.
         repeatable: Its values gather in a list.
+        takes_objects: In Python it may be an object, such as a DataFrame or a model.
         single: Giving it twice is refused, since the user may mean both to count.
         alternative: Another flag for it. The two exclude each other.
         most: Its stated limit.
@@ -72,6 +77,7 @@ class Option(Generic[_Options]):
     section: str | None = None
     choices: Sequence[str] | None = None
     repeatable: bool = False
+    takes_objects: bool = False
     single: bool = False
     alternative: Alternative | None = None
     most: int | None = None

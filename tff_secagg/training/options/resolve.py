@@ -18,6 +18,8 @@ from tff_secagg.support.checks import whole_number
 from tff_secagg.training.options.option import DataFacts, Option, flag_of
 from tff_secagg.training.options.table import Options
 
+_IN_MEMORY = "<in memory>"
+
 
 def entries() -> dict[str, Option[Options]]:
     """Return each option's entry by name, in the order of the table."""
@@ -35,11 +37,12 @@ def from_given(given: Mapping[str, object]) -> Options:
             whole_number(flag_of(name), values[name], 1, entry.most)
     # Paths are stored whole, so that --resume works from any folder.
     for name in "data", "public":
-        if values[name] is not None:
-            values[name] = _whole_path(str(values[name]))
-    source, colon, function = str(values["model"]).partition(":")
-    if source.endswith(".py"):
-        values["model"] = _whole_path(source) + colon + function
+        values[name] = _with_whole_paths(values[name])
+    if isinstance(values["model"], str | os.PathLike):
+        source, colon, function = os.fspath(values["model"]).partition(":")
+        if source.endswith(".py"):
+            source = _whole_path(source)
+        values["model"] = source + colon + function
     return Options(**values)  # type: ignore[arg-type]
 
 
@@ -52,7 +55,25 @@ def resumed(options: Options, stored: Manifest) -> Options:
     given = {name: value for name, value in settings.items() if value is not None}
     stored.check_unchanged(had, given)
     taken_up = {name: had[name] for name in kept if getattr(options, name) is None}
+    for name, value in taken_up.items():
+        if value == _IN_MEMORY:
+            raise InputError(
+                f"This run's {name} was a Python object, which its folder does not "
+                f"hold. Give {flag_of(name)} again."
+            )
     return _with(options, taken_up)
+
+
+def only_for_clients(given: Options) -> str | None:
+    """Return an option that was given, and that an ε for rows would refuse."""
+    rows = _with(given, {"privacy_unit": "row"})
+    for name, entry in entries().items():
+        refused = any(
+            rule.holds(given) and not rule.holds(rows) for rule in entry.rules
+        )
+        if refused and getattr(given, name) is not None:
+            return name
+    return None
 
 
 def with_defaults(options: Options, *, is_resumed: bool) -> Options:
@@ -89,7 +110,11 @@ def settings_of(options: Options, stored: Manifest | None) -> dict[str, object]:
 
 def notes_of(options: Options) -> dict[str, object]:
     """Return the other options that a resumed run takes up."""
-    return _stored_as("note", options)
+    notes = _stored_as("note", options)
+    for name, entry in entries().items():
+        if entry.takes_objects and not _is_paths(notes[name]):
+            notes[name] = _IN_MEMORY
+    return notes
 
 
 def _unsettled(is_resumed: bool) -> dict[str, Option[Options]]:
@@ -111,7 +136,7 @@ def _needs_default(options: Options, name: str, entry: Option[Options]) -> bool:
     has_empty_default = not (entry.default or entry.default_from_data)
     if value is None:
         return has_empty_default
-    if has_empty_default and value == entry.default:
+    if has_empty_default and not entry.takes_objects and value == entry.default:
         return False
     raise InputError(broken.refusal.format(flag_of(name)))
 
@@ -128,5 +153,24 @@ def _stored_as(kind: str, options: Options) -> dict[str, object]:
     }
 
 
-def _whole_path(path: str) -> str:
+def _with_whole_paths(source: object) -> object:
+    if isinstance(source, str | os.PathLike):
+        return _whole_path(source)
+    if isinstance(source, Mapping):
+        return {site: _with_whole_paths(one) for site, one in source.items()}
+    if isinstance(source, list):
+        sites = list(map(_with_whole_paths, source))
+        return sites[0] if len(sites) == 1 else sites
+    return source
+
+
+def _is_paths(source: object) -> bool:
+    if isinstance(source, dict):
+        source = [*source, *source.values()]
+    if isinstance(source, list):
+        return all(isinstance(one, str) for one in source)
+    return source is None or isinstance(source, str)
+
+
+def _whole_path(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))

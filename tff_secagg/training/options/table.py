@@ -11,7 +11,8 @@ that were given and those above it. An option that does not apply to a run is No
 
 # `resolve.entries` reads the annotations, so they must not be postponed into strings.
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -22,6 +23,11 @@ from tff_secagg.training.options.option import Alternative, DataFacts, Option
 from tff_secagg.training.options.values import Norm, count, positive
 
 DELTA = 1e-5
+# With fewer clients than this, noise that hides a whole client swamps their mean.
+FEWEST_PROTECTED_CLIENTS = 50
+_FEWEST_LOCAL_STEPS = 4
+# A Gaussian prior on the weights, which counts for less the more rows there are.
+_WEIGHT_DECAY_BY_ROWS = 10
 
 Rule = option.Rule["Options"]
 
@@ -47,8 +53,16 @@ def _provable(holds: Callable[["Options"], object], what: str = "{}") -> Rule:
     )
 
 
+def _for_rows(holds: Callable[["Options"], object], what: str = "{}") -> Rule:
+    """A rule that applies only where ε protects rows."""
+    return Rule(
+        lambda o: not o.protects_rows or holds(o),
+        f"--privacy-unit row cannot go with {what}.",
+    )
+
+
 def _default_clip(options: "Options") -> Norm:
-    if options.is_correlated:
+    if options.is_correlated or options.protects_rows:
         return 1.0
     if options.is_private or options.is_verified:
         return {"quantile": 0.5}
@@ -69,9 +83,38 @@ def _default_learning_rate(options: "Options") -> float | None:
     return 0.1
 
 
+def _default_rounds(options: "Options") -> int:
+    if options.vertical:
+        return 30
+    if options.protects_rows:  # A round is one step.
+        return 100
+    return 50
+
+
+def _default_local_steps(options: "Options", data: DataFacts) -> int | None:
+    """Give each client an average client's epoch.
+
+    With an epoch of its own, a large client would take more steps and have more weight
+    too. That counts its size twice, which costs accuracy where sites differ.
+    """
+    if options.epochs or options.is_private or not data.is_tabular:
+        return None
+    rows = data.rows / (options.clients or data.named_clients or 1)
+    steps = math.ceil(rows / option.required(options.batch_size))
+    return min(max(steps, _FEWEST_LOCAL_STEPS), limits.EPOCHS)
+
+
+def _default_weight_decay(options: "Options", data: DataFacts) -> float:
+    if options.is_private or not data.is_tabular:  # The number of rows is secret.
+        return 0.0
+    return _WEIGHT_DECAY_BY_ROWS / data.rows
+
+
 def _default_partition(options: "Options", data: DataFacts) -> str:
-    if data.names_clients:
+    if data.named_clients:
         return "client"
+    if data.has_sequence_labels:
+        return "iid"
     if data.has_public_rows and not options.alpha:
         return "iid"  # So that a row's client does not depend on its label.
     return "dirichlet"
@@ -97,11 +140,24 @@ _PRIVATE = (
     *_MEAN,
     Rule(lambda o: o.is_private, "{} needs --noise-multiplier or --epsilon."),
 )
-_OWN_DATA = Rule(lambda o: o.data, "{} needs --data.")
-_NO_PUBLIC_FILE = Rule(lambda o: not o.public, "--public cannot go with {}.")
+_OWN_DATA = Rule(lambda o: o.data is not None, "{} needs --data.")
+_NO_PUBLIC_FILE = Rule(lambda o: o.public is None, "--public cannot go with {}.")
 _OWN_MODEL = Rule(
-    lambda o: o.model, "{} goes with --model; the built-in models scale by themselves."
+    lambda o: o.model is not None,
+    "{} goes with --model; the built-in models scale by themselves.",
 )
+_BUILT_IN_MODEL = Rule(
+    lambda o: o.model is None,
+    "{} is for the built-in model. Give your own a kernel_regularizer.",
+)
+_NO_LOCAL_STEPS = Rule(lambda o: not o.local_steps, "--local-steps cannot go with {}.")
+_CLASSES = Rule(lambda o: o.task != "regression", "Regression has no classes for {}.")
+_UNPROTECTED = Rule(
+    lambda o: not o.is_private,
+    "{} would train on protected rows without noise. Ask for it in a run that is not "
+    "private.",
+)
+_ROWS = Rule(lambda o: o.privacy_unit != "client", "{} goes with --privacy-unit row.")
 _ROWS_ARE_DEALT = Rule(
     lambda o: o.partition != "client",
     "{} cannot go with a partition by the data's own clients. To deal the rows out "
@@ -141,6 +197,7 @@ _WEIGHTED = Rule(lambda o: not o.is_private, "A private mean has no weights for 
 _VERIFIED = Rule(
     lambda o: o.is_verified, "{} goes with --protocol verified or --verify."
 )
+_FED_AVG = _for_rows(lambda o: False)
 _HORIZONTAL_IF_VERIFIED = _provable(lambda o: not o.vertical, "--vertical")
 
 
@@ -151,8 +208,8 @@ class Options:
     """The configuration of a training run. `resolve.py` makes one."""
 
     rounds: Annotated[int, Option(
-        "default: 50, or 30 if vertical", count, "N", section="run",
-        default=lambda o: 30 if o.vertical else 50, stored_as="note")]
+        "default: 50; 30 if vertical; 100 if ε protects rows", count, "N",
+        section="run", default=_default_rounds, stored_as="note")]
     seed: Annotated[int, Option(
         "fixes all but keys and noise (default: 0)", values.seed, "S", default=0)]
     out: Annotated[Path | None, Option(
@@ -164,6 +221,9 @@ class Options:
         "rounds", count, "N", default=1, stored_as="note")]
     checkpoint_every: Annotated[int, Option(
         "rounds", count, "N", default=1, stored_as="note")]
+    baselines: Annotated[bool | None, Option(
+        "also train each client alone, and all rows pooled",
+        rules=[_HORIZONTAL, _UNPROTECTED], stored_as="note")]
     tensorboard: Annotated[bool | None, Option(
         "also log to DIR/tensorboard", stored_as="note")]
     scheduler: Annotated[str | None, Option(
@@ -171,9 +231,10 @@ class Options:
     quiet: Annotated[bool | None, Option("show no progress bar", stored_as=None)]
 
     # The data and the model are compared by their content, so their paths may move.
-    data: Annotated[str | None, Option(
-        "CSV, NPZ, IDX folder or LEAF (default: digits)", str, "PATH", section="data",
-        single=True, stored_as="note")]
+    data: Annotated[object, Option(
+        "a table, a folder of sites' tables, NPZ, IDX or LEAF; repeat it for sites "
+        "(default: digits)", str, "PATH", section="data",
+        repeatable=True, takes_objects=True, stored_as="note")]
     label: Annotated[str | None, Option(
         "the column or array of labels", str, "COLUMN",
         single=True, rules=[_OWN_DATA])]
@@ -188,6 +249,9 @@ class Options:
         repeatable=True, default=[], rules=[_OWN_DATA], in_older_runs=[])]
     keep: Annotated[Sequence[str], Option(
         "use it though it looks like an id; repeatable", str, "COLUMN",
+        repeatable=True, default=[], rules=[_OWN_DATA], in_older_runs=[])]
+    missing: Annotated[Sequence[str], Option(
+        "take it for a gap; repeatable", str, "WORD",
         repeatable=True, default=[], rules=[_OWN_DATA], in_older_runs=[])]
     task: Annotated[str | None, Option(
         "predict a class (the default) or a number", str.lower,
@@ -204,9 +268,9 @@ class Options:
         rules=[_OWN_DATA], stored_as="note")]
     decimal: Annotated[str | None, Option(
         "a table's . or ,", str, "MARK", choices=[".", ","], rules=[_OWN_DATA])]
-    public: Annotated[str | None, Option(
+    public: Annotated[object, Option(
         "rows to fit the scaling to and to score on", str, "FILE",
-        single=True, rules=[_OWN_DATA], stored_as="note")]
+        single=True, takes_objects=True, rules=[_OWN_DATA], stored_as="note")]
     public_share: Annotated[float | None, Option(
         "or take this share of the clients or rows for that", values.open_fraction, "F",
         rules=[_OWN_DATA, _NO_PUBLIC_FILE])]
@@ -226,34 +290,57 @@ class Options:
         most=limits.CLIENTS, rules=[_HORIZONTAL])]
     sampling_rate: Annotated[float | None, Option(
         "or each client's chance to be in a round", values.open_fraction, "Q",
-        rules=[_HORIZONTAL, *_SAMPLED])]
+        rules=[_HORIZONTAL, _FED_AVG, *_SAMPLED])]
     vertical: Annotated[int | None, Option(
         "split features over N owners", count, "N", most=limits.OWNERS)]
 
-    model: Annotated[str | None, Option(
+    model: Annotated[object, Option(
         "builds your Keras model", str, "FILE.py|MODULE[:FUNCTION]", section="training",
-        single=True, rules=[_HORIZONTAL], stored_as="note")]
+        single=True, takes_objects=True, rules=[_HORIZONTAL], stored_as="note")]
     standardize: Annotated[bool | None, Option(
         "centre and scale its input first", rules=[_OWN_MODEL])]
-    epochs: Annotated[int | None, Option(
-        "on a client a round", count, "N",
-        most=limits.EPOCHS, default=1, rules=[_HORIZONTAL])]
     batch_size: Annotated[int | None, Option(
-        "default: 20, or 128 if vertical", count, "N",
-        most=limits.BATCH_SIZE, default=lambda o: None if o.vertical else 20)]
+        "default: 20, or 128 if vertical", count, "N", most=limits.BATCH_SIZE,
+        default=lambda o: None if o.vertical else 20, rules=[_FED_AVG])]
+    local_steps: Annotated[int | None, Option(
+        "batches at each client a round (default, for a table: an average epoch)",
+        count, "N", most=limits.EPOCHS,
+        default_from_data=_default_local_steps, rules=[_HORIZONTAL, _FED_AVG])]
+    epochs: Annotated[int | None, Option(
+        "or passes over each client's rows (default, for other data: 1)", count, "N",
+        most=limits.EPOCHS, default_from_data=lambda o, data: 1,
+        rules=[_HORIZONTAL, _FED_AVG, _NO_LOCAL_STEPS])]
     learning_rate: Annotated[float | None, Option(
         "default: 0.1; 0.01 if vertical or regression", positive, "R",
-        default=_default_learning_rate)]
+        default=_default_learning_rate, rules=[_FED_AVG])]
+    weight_decay: Annotated[float | None, Option(
+        "of the built-in model (default: 10 / rows for a table, else 0)",
+        values.size, "L", default_from_data=_default_weight_decay,
+        rules=[_HORIZONTAL, _BUILT_IN_MODEL])]
+    proximal_strength: Annotated[float, Option(
+        "FedProx's pull towards the round's model", values.size, "MU",
+        default=0.0, rules=[_HORIZONTAL, _FED_AVG], in_older_runs=0.0)]
+    class_weights: Annotated[str | Mapping[str, float] | None, Option(
+        "in the loss", values.class_weights, "balanced|CLASS=W,...",
+        single=True, rules=[_HORIZONTAL, _CLASSES])]
+    client_weighting: Annotated[str | None, Option(
+        "in the mean", str.lower, choices=["num_examples", "uniform"],
+        default="num_examples", rules=[_HORIZONTAL, _WEIGHTED],
+        in_older_runs="num_examples")]
     server_optimizer: Annotated[str | None, Option(
-        "FedAvgM, FedAvg or FedAdam", str, choices=["momentum", "sgd", "adam"],
-        default="momentum", rules=[_HORIZONTAL])]
+        "FedAvgM (the default), FedAvg or FedAdam", str,
+        choices=["momentum", "sgd", "adam"],
+        default=lambda o: "adam" if o.protects_rows else "momentum",
+        rules=[_HORIZONTAL,
+               _for_rows(lambda o: o.server_optimizer in (None, "adam"),
+                         "any {} but adam")])]
     server_learning_rate: Annotated[float | None, Option(
         "default: 1, or 0.01 for adam", positive, "R",
         default=lambda o: 0.01 if o.server_optimizer == "adam" else 1.0,
         rules=[_HORIZONTAL])]
     faults: Annotated[Sequence[str] | None, Option(
         "the first clients multiply their updates by these, such as nan,1e6",
-        values.factors, "F,F,...", single=True, rules=[_HORIZONTAL])]
+        values.factors, "F,F,...", single=True, rules=[_HORIZONTAL, _FED_AVG])]
     plain: Annotated[bool | None, Option(
         "the baseline: no secrecy, clipping or zeroing", rules=[_HORIZONTAL])]
 
@@ -261,10 +348,11 @@ class Options:
         "how sums are hidden (default: additive)", str.lower, section="protocol",
         choices=list(PROTOCOLS),
         default=lambda o: "plaintext" if o.verify else "additive",
-        rules=[_SECURE, _HORIZONTAL_IF_VERIFIED])]
+        rules=[_SECURE, _HORIZONTAL_IF_VERIFIED,
+               _for_rows(lambda o: o.protocol != "verified", "{} verified")])]
     verify: Annotated[bool | None, Option(
         "reject what verified would, in the clear and far quicker",
-        rules=[_SECURE, _HORIZONTAL_IF_VERIFIED, _protocol_with("verify")])]
+        rules=[_SECURE, _HORIZONTAL_IF_VERIFIED, _FED_AVG, _protocol_with("verify")])]
     servers: Annotated[int | None, Option(
         "default: 2, or 5 for threshold", count, "N", most=limits.SERVERS,
         default=lambda o: protocol_defaults(o.protocol)["servers"],
@@ -285,7 +373,7 @@ class Options:
 
     attackers: Annotated[float | None, Option(
         "the share of clients that cheat", values.fraction, "SHARE", section="attack",
-        rules=_MEAN)]
+        rules=[*_MEAN, _FED_AVG])]
     attack_scale: Annotated[float | None, Option(
         "they multiply their clipped updates by this", values.finite, "F",
         rules=[_ATTACKED])]
@@ -311,6 +399,7 @@ class Options:
             values.quantile, "Q"),
         default=_default_clip,
         rules=[*_MEAN, _CLIPPED_IF_PRIVATE, _FIXED_IF_CORRELATED,
+               _for_rows(lambda o: not isinstance(o.clip, dict), "{}-quantile"),
                _provable(lambda o: o.clip != "off", "{} off")])]
     zero: Annotated[Norm | None, Option(
         "or above a fixed norm", values.norm, "NORM|off",
@@ -319,11 +408,12 @@ class Options:
             "zero updates above this quantile of L∞ norms (default: 0.98)",
             values.quantile, "Q"),
         default=_default_zero,
-        rules=[*_MEAN, _NO_ZEROING_IF_CORRELATED,
+        rules=[*_MEAN, _FED_AVG, _NO_ZEROING_IF_CORRELATED,
                _provable(lambda o: o.zero in (None, "off"))])]
     bits: Annotated[int | None, Option(
         "for each parameter", count, "B",
-        rules=[_SECURE, _BOUNDED, _NOT_CORRELATED, _provable(lambda o: False)])]
+        rules=[_SECURE, _FED_AVG, _BOUNDED, _NOT_CORRELATED,
+               _provable(lambda o: False)])]
     rounding: Annotated[Literal["nearest", "stochastic"] | None, Option(
         "to those bits", str, choices=["nearest", "stochastic"], default="nearest",
         rules=[*_MEAN, _NOT_PRIVATE, _provable(lambda o: o.rounding != "stochastic")])]
@@ -339,12 +429,27 @@ class Options:
         "noise from the server, the clients, or DP-FTRL", str,
         choices=["central", "distributed", "correlated"], default="central",
         rules=[*_PRIVATE,
-               _provable(lambda o: o.privacy != "distributed", "{} distributed")])]
+               _provable(lambda o: o.privacy != "distributed", "{} distributed"),
+               _for_rows(lambda o: o.privacy in (None, "central"),
+                         "any {} but central")])]
+    # `job.py` settles it, since the public rows that are drawn depend on it.
+    privacy_unit: Annotated[str | None, Option(
+        "whom ε protects (default: client if the data names "
+        f"{FEWEST_PROTECTED_CLIENTS} or more, else row)", str.lower, choices=["row", "client"],
+        rules=_PRIVATE, in_older_runs="client")]
+    row_rate: Annotated[float | None, Option(
+        "each row's chance to be in a round", values.chance, "Q",
+        default=0.2, rules=[*_PRIVATE, _ROWS])]
 
     @property
     def is_private(self) -> bool:
         """Whether the run has an ε."""
         return bool(self.noise_multiplier or self.epsilon)
+
+    @property
+    def protects_rows(self) -> bool:
+        """Whether it is DP-SGD, whose ε protects a row, and not FedAvg."""
+        return self.privacy_unit == "row"
 
     @property
     def is_correlated(self) -> bool:

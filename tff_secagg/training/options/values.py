@@ -38,6 +38,7 @@ seed = _parser(int, lambda n: 0 <= n < 2**32, "a whole number from 0 to 2^32 - 1
 positive = _parser(float, lambda x: 0 < x < math.inf, "a positive number")
 fraction = _parser(float, lambda x: 0 <= x <= 1, "a fraction from 0 to 1")
 open_fraction = _parser(float, lambda x: 0 < x < 1, "a fraction between 0 and 1")
+chance = _parser(float, lambda x: 0 < x <= 1, "a fraction above 0, up to 1")
 rate = _parser(float, lambda x: 0 <= x < 1, "a fraction from 0 to below 1")
 finite = _parser(float, math.isfinite, "a finite number")
 size = _parser(float, lambda x: 0 <= x < math.inf, "a number from 0 up")
@@ -54,6 +55,15 @@ def norm(text: str) -> Norm:
 
 def quantile(text: str) -> Norm:
     return {"quantile": fraction(text)}
+
+
+def class_weights(text: str) -> str | dict[str, float]:
+    if text.lower() == "balanced":
+        return "balanced"
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    if not all(name.strip() for name, _, _ in pairs):
+        raise InputError(f"expected balanced, or as in ill=5,well=1, not {text!r}")
+    return {name.strip(): positive(weight) for name, _, weight in pairs}
 
 
 def header(text: str) -> int:

@@ -1,0 +1,140 @@
+"""Users' models as they write them: each trains and predicts, or its fault is named."""
+
+import functools
+import types
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tff_secagg as sa
+
+pytestmark = pytest.mark.slow
+
+layers = tf.keras.layers
+train = functools.partial(sa.train, quiet=True)
+X = np.random.default_rng(0).normal(3, 2, (300, 3)).astype(np.float32)
+Y = (X[:, 0] > 3).astype(int)
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def float64():
+    hidden = layers.Dense(4, "tanh", dtype="float64")
+    last = layers.Dense(2, dtype="float64")
+    return tf.keras.Sequential([tf.keras.Input([3], dtype="float64"), hidden, last])
+
+
+def float64_binary():
+    last = layers.Dense(1, "sigmoid", dtype="float64")
+    return tf.keras.Sequential([tf.keras.Input([3], dtype="float64"), last])
+
+
+def adapted():
+    normalization = layers.Normalization()
+    normalization.adapt(X)
+    return tf.keras.Sequential([tf.keras.Input([3]), normalization, layers.Dense(2)])
+
+
+def with_a_loss_on_activations():
+    x = tf.keras.Input([3])
+    hidden = layers.Dense(4, "tanh")(x)
+    model = tf.keras.Model(x, layers.Dense(2)(hidden))
+    model.add_loss(1e-3 * tf.reduce_mean(hidden**2))
+    return model
+
+
+def two_inputs():
+    both = [tf.keras.Input([2]), tf.keras.Input([1])]
+    return tf.keras.Model(both, layers.Dense(2)(layers.Concatenate()(both)))
+
+
+def two_outputs():
+    x = tf.keras.Input([3])
+    return tf.keras.Model(x, [layers.Dense(2)(x), layers.Dense(1)(x)])
+
+
+@pytest.mark.parametrize("privacy", [{}, {"epsilon": 50, "public_share": 0.3}])
+@pytest.mark.parametrize("model", [float64, float64_binary, adapted])
+def test_it_trains_and_predicts(model, privacy):
+    options = {"clients": 3, "partition": "iid", "rounds": 15, **privacy}
+    if privacy:
+        options |= {"server_learning_rate": 0.1, "standardize": True}
+    result = train((X, Y), model=model, **options)
+    assert np.mean(sa.predict(result.folder, X).prediction == Y) > 0.8
+    if model is adapted:
+        (scaling,) = [m for m in result.model.submodules if hasattr(m, "adapt_mean")]
+        assert np.ravel(scaling.mean) == pytest.approx(X.mean(0), rel=1e-5)
+
+
+def test_a_loss_that_the_model_adds_on_its_weights_is_trained():
+    def model():
+        last = layers.Dense(2)
+        model = tf.keras.Sequential([tf.keras.Input([3]), last])
+        model.add_loss(lambda: tf.reduce_sum((last.kernel - 5) ** 2))
+        return model
+
+    kernel, _ = train(
+        (X, Y), model=model, clients=3, server_optimizer="sgd", rounds=20
+    ).model.get_weights()
+    assert kernel == pytest.approx(5, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (two_inputs, "has 2 inputs"),
+        (two_outputs, "has 2 outputs"),
+        (with_a_loss_on_activations, "add_loss"),
+    ],
+)
+def test_what_cannot_train_is_named(model, message):
+    with pytest.raises(sa.InputError, match=message):
+        train((X, Y), model=model, rounds=1)
+
+
+@pytest.mark.parametrize("privacy", [{}, {"epsilon": 50, "public_share": 0.3}])
+def test_a_next_character_model_learns_the_alphabet(privacy):
+    def model(num_classes):
+        steps = [layers.Embedding(num_classes, 8), layers.GRU(8, return_sequences=True)]
+        return tf.keras.Sequential(
+            [tf.keras.Input([6]), *steps, layers.Dense(num_classes)]
+        )
+
+    random = np.random.default_rng(0)
+    x = random.integers(5, size=(400, 6))
+    data, options = (
+        (x, (x + 1) % 5),
+        {"server_optimizer": "adam", "server_learning_rate": 0.1},
+    )
+    result = train(data, model=model, clients=3, rounds=15, **options, **privacy)
+    assert result.history.test_accuracy.iloc[-1] > 0.9
+    found = sa.predict(result.folder, np.array([[0, 4, 2, 2, 1, 3]]))
+    assert list(found.prediction.loc[0]) == [1, 0, 3, 3, 2, 4]
+    with pytest.raises(sa.InputError, match="sequence of labels"):
+        train(data)
+
+
+def test_a_layer_that_cannot_be_saved_is_found_before_the_first_round():
+    class Scale(layers.Layer):
+        def __init__(self, table):
+            super().__init__()
+            self.table = table
+
+    def keras_model():
+        return tf.keras.Sequential(
+            [tf.keras.Input([1]), Scale(object()), layers.Dense(1)]
+        )
+
+    process = types.SimpleNamespace(
+        initialize=lambda: tff.learning.models.ModelWeights.from_model(keras_model()),
+        get_model_weights=lambda state: state,
+        set_model_weights=lambda state, weights: weights,
+        next=lambda state, data: pytest.fail("A round ran."),
+    )
+    with pytest.raises(sa.InputError, match="get_config"):
+        sa.run_experiment(process, [0], 1, keras_model_fn=keras_model, out="run")
