@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tff_secagg import data
 from tff_secagg.data import text_files
+from tff_secagg.data.reading import Reading
 from tff_secagg.data.tables import files, numbers
 from tff_secagg.errors import InputError
 
@@ -88,8 +89,11 @@ def test_an_ambiguous_mark_must_be_stated(load, text):
 
 
 def test_labels_that_differ_only_in_case_are_pointed_out(load):
+    text = "a,label\n1,Cat\n2,cat\n"
+    with pytest.raises(InputError, match=r"row 3.*'cat' and 'Cat' differ only"):
+        load(text)
     with pytest.warns(UserWarning, match="differ only in letter case"):
-        assert load("a,label\n1,Cat\n2,cat\n").classes == ("Cat", "cat")
+        assert load(text, task="classification").classes == ("Cat", "cat")
     with pytest.warns(UserWarning, match="column 'a': 'u' and 'U' differ only"):
         assert load("a,label\nU,x\nu,y\n").columns == ("a=U", "a=u")
 
@@ -106,7 +110,7 @@ def test_labels_that_differ_only_in_case_are_pointed_out(load):
         ("a,label\n1e60,x\n", "'1e60' is not a finite number"),
         ("a,label\n1,x\n1_000,x\n", "'1_000' is not a finite number"),
         ("a,label\n1,x\nred,x\n", "'red' is not a finite.*`categorical=` or `ignore=`"),
-        ("a,label\n$5,x\n$7,x\n", r"'\$5' is not a finite number"),
+        ("a,label\n$5,x\n€7,x\n", r"row 3.*'€7' is not in the unit of.*'\$5'"),
         ("a\tlabel\n1.125\tx\n2.250\tx\n3.500\ty\n1,5\ty\n", "'1.125' could.*'1,5'"),
         ("a;label\n1.125;x\n2.250;x\n1,5;y\n", "'1.125' could.*'1,5'.*`decimal="),
         ("a\tb\tlabel\n1.125\t1\tx\n2.250\t1,5\ty\n", "'1.125' could.*'1,5'"),
@@ -141,7 +145,8 @@ def test_labels_that_differ_only_in_case_are_pointed_out(load):
         ("1,2,0\n3,4,1\n", "no header"),
         ("a,label\n", "no rows"),
         ("\n", "is empty"),
-        ("PK\3\4\0\0", "not a text file"),
+        ("PK\3\4\0\0", "is an archive"),
+        ("\1\2\0\0", "not a text file"),
     ],
 )
 def test_what_is_ambiguous_or_missing_is_located(load, text, message):
@@ -212,14 +217,14 @@ def test_a_lone_symbol_is_decoded(load, encoding, label):
 def test_numbers_are_rounded_as_python_rounds_them(scratch):
     cells = ["-0", "0." + "0" * 20 + "7", "0.1234567890123456789", "3e-30", "9" * 25]
     scratch.write_text("a,b\n" + "".join(f"{cell},x\n" for cell in cells))
-    values = files.open_table(scratch, None, None, None).parsed["a"].values
+    values = files.read_file(scratch, Reading()).parsed["a"].values
     assert values.tobytes() == np.array([float(cell) for cell in cells]).tobytes()
 
 
 def test_an_odd_cell_far_down_costs_only_its_own_column(load, scratch):
     text = "a,b,label\n" + "1,2,x\n" * 300 + "3,{},y\n"
     scratch.write_text(text.format("4 000"))
-    assert list(files.open_table(scratch, None, None, None).parsed) == ["a"]
+    assert list(files.read_file(scratch, Reading()).parsed) == ["a"]
     assert data.load(scratch).x[-1].tolist() == [3, 4000]
     with pytest.raises(InputError, match="row 302, column 'b': '4o' is not"):
         load(text.format("4o"))
@@ -362,7 +367,7 @@ def test_a_column_means_the_same_read_as_floats_or_as_text(
 
 def test_simple_numbers_are_read_as_floats(scratch):
     scratch.write_text('a;b;c;d;e;f;g\n1;2;3;4;5;6,5;"x"\n')
-    table = files.open_table(scratch, None, None, None)
+    table = files.read_file(scratch, Reading())
     assert table.parsed["f"].values.tolist() == [6.5]
     assert list(table.text) == ["g"]
     assert [table.cells(name)[0] for name in "gabcdef"] == [*"x12345", "6,5"]

@@ -15,24 +15,28 @@ from collections.abc import Callable
 from types import ModuleType
 
 _TFF = "tensorflow_federated.python"
-# By the name of the extra in setup.cfg: the module that it brings, and its package.
+# By the name of the extra in setup.cfg: the modules that it brings, and their packages.
 _EXTRAS = {
-    "dask": ("distributed", "dask[distributed]"),
-    "jax": ("jax", "jax"),
-    "probability": ("tensorflow_probability", "tensorflow-probability"),
-    "tensorboard": ("tensorboard", "tensorboard"),
-    "vizier": ("vizier", "google-vizier"),
+    "dask": {"distributed": "dask[distributed]"},
+    "jax": {"jax": "jax"},
+    "probability": {"tensorflow_probability": "tensorflow-probability"},
+    "tables": {"python_calamine": "python-calamine", "pyarrow": "pyarrow"},
+    "tensorboard": {"tensorboard": "tensorboard"},
+    "vizier": {"vizier": "google-vizier"},
 }
 
 
-def require(extra: str, feature: str) -> None:
-    """Raise an ImportError that names the extra, unless its package is installed."""
-    module, package = _EXTRAS[extra]
-    if importlib.util.find_spec(module) is None:
-        raise ImportError(
-            f"{feature} needs the extra tff-secagg[{extra}]. Add it with "
-            f"`pip install '{package}'`."
-        )
+def require(extra: str, feature: str, only: str | None = None) -> None:
+    """Raise an ImportError that names the extra, unless its packages are installed.
+
+    ``only`` names a module, if the feature needs just that one of the extra's.
+    """
+    for module, package in _EXTRAS[extra].items():
+        if only in (None, module) and importlib.util.find_spec(module) is None:
+            raise ImportError(
+                f"{feature} needs the extra tff-secagg[{extra}]. Add it with "
+                f"`pip install '{package}'`."
+            )
 
 
 def defer_jax_and_vizier() -> None:

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_secagg.data.checks import Array, Seed, aligned_arrays, generator
+from tff_secagg.data.labels import check_task, client_codes, is_one_hot
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
 if TYPE_CHECKING:
     from tff_secagg.data.preprocessing import Preprocessing
 
-TASKS = ("classification", "regression")
+MAX_CLASSES = 2**24
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +28,7 @@ class Examples:
     Attributes:
         x: The features.
         y: Each row's class, as a position in ``classes``; in regression, its target.
+            For sequences, a class for each step: integers of shape (rows, steps).
         classes: The classes' names; by default "0", "1" and so on.
         clients: The name of each row's client, if the data has them.
         columns: The features' names, if the data came from a table.
@@ -74,10 +76,25 @@ class Examples:
         checks.store(self, y=y.astype(np.float32, copy=False))
 
     def _check_classes(self) -> None:
-        if self.y.ndim != 1 or self.y.dtype.kind not in "iu" or self.y.min() < 0:
-            raise InputError("y must hold one class number, from 0 up, for each row.")
-        needed = int(self.y.max()) + 1
+        y = self.y
+        is_shaped = y.ndim == 1 or (y.ndim == 2 and y.shape[1] > 1)
+        if not is_shaped or y.dtype.kind not in "iu" or y.min() < 0:
+            raise InputError(
+                "y must hold one class number, from 0 up, for each row or for each of "
+                "its steps."
+            )
+        needed = int(y.max()) + 1
         if not self.classes:
+            if is_one_hot(y):
+                raise InputError(
+                    "y is one-hot, but must hold class numbers. Give `y.argmax(1)`, or "
+                    "name the classes if these are sequences."
+                )
+            if needed > MAX_CLASSES:
+                raise InputError(
+                    f"y holds class {needed - 1:,}, and the limit is {MAX_CLASSES:,} "
+                    "classes. Number them from 0."
+                )
             checks.store(self, classes=tuple(map(str, range(needed))))
         if needed > len(self.classes):
             raise InputError(
@@ -101,13 +118,19 @@ class Examples:
         return self
 
 
-def check_task(task: object) -> None:
-    if task not in TASKS:
-        raise InputError(f"task must be {' or '.join(TASKS)}, not {task!r}.")
+def refuse_sequences(examples: Examples, partition: str) -> None:
+    """Refuse to deal rows out by their class if they have one for each step."""
+    if examples.y.ndim > 1:
+        raise InputError(
+            f"The {partition} partition deals rows by their class, and a sequence has "
+            "one for each step. Use the iid partition, or the data's own clients."
+        )
 
 
 def strata(examples: Examples) -> Array:
     """Return each row's class or, in regression, the decile of its target."""
+    if examples.y.ndim > 1:  # Sequences are all alike.
+        return np.zeros(len(examples), np.intp)
     if examples.task != "regression":
         return examples.y
     return np.searchsorted(np.quantile(examples.y, np.arange(1, 10) / 10), examples.y)
@@ -115,7 +138,11 @@ def strata(examples: Examples) -> Array:
 
 @overload
 def held_out_split(
-    examples: Examples, fraction: float = 0.2, *, seed: Seed = 0
+    examples: Examples,
+    fraction: float = 0.2,
+    *,
+    seed: Seed = 0,
+    by_client: bool = False,
 ) -> tuple[Examples, Examples]: ...
 
 
@@ -130,6 +157,7 @@ def held_out_split(
     fraction: float = 0.2,
     *,
     seed: Seed = 0,
+    by_client: bool = False,
 ) -> tuple[Examples, Examples] | tuple[dict[str, Array], dict[str, Array]]:
     """Return the examples to train on and those to test on.
 
@@ -143,6 +171,8 @@ def held_out_split(
             Whole numbers or text under "y" are its classes.
         fraction: The share to hold out, between 0 and 1.
         seed: Fixes the draw. ``tff-secagg train`` passes its own.
+        by_client: Draw in proportion within each client and class too, and leave every
+            client a row to train on. The examples must name their clients.
 
     Returns:
         The training examples and the test examples, in the form that was given.
@@ -158,6 +188,10 @@ def held_out_split(
     """
     if not 0 < checks.number("fraction", fraction) < 1:
         raise InputError(f"The held-out fraction must be in (0, 1), not {fraction}.")
+    if by_client and not (
+        isinstance(examples, Examples) and examples.clients is not None
+    ):
+        raise InputError("`by_client=True` needs Examples that name their clients.")
     if not isinstance(examples, Examples):
         arrays = aligned_arrays(examples)
         y = arrays.get("y")
@@ -170,15 +204,26 @@ def held_out_split(
             collections.OrderedDict((n, array[~test]) for n, array in arrays.items()),
             collections.OrderedDict((n, array[test]) for n, array in arrays.items()),
         )
-    return split_examples(examples, fraction, seed, fit_test=False)
+    return split_examples(examples, fraction, seed, fit_test=False, by_client=by_client)
 
 
 def split_examples(
-    examples: Examples, fraction: float, seed: Seed, *, fit_test: bool
+    examples: Examples,
+    fraction: float,
+    seed: Seed,
+    *,
+    fit_test: bool,
+    by_client: bool = False,
 ) -> tuple[Examples, Examples]:
-    """Split as `held_out_split` does, and fit a table's preprocessing to one part."""
+    """Split as `held_out_split` does, and fit a table's preprocessing to one part.
+
+    ``by_client`` makes no difference to examples that name no clients.
+    """
     held_out, groups = examples.held_out, strata(examples)
-    if held_out is None:
+    if held_out is None and by_client and examples.clients is not None:
+        owners = client_codes(examples.clients, lambda row: f"Row {row}")[1]
+        held_out = _draw_by_client(owners, groups, fraction, seed)
+    elif held_out is None:
         held_out = _draw_stratified(groups, fraction, seed)
     held_out = _require_some(held_out.astype(bool), groups)
     fitted, x, columns = examples.preprocessing, examples.x, examples.columns
@@ -222,4 +267,22 @@ def _draw_stratified(labels: Array, fraction: float, seed: Seed) -> Array:
     # Even steps through rows sorted by class take each class in proportion.
     midpoints = (2 * np.arange(count) + 1) * len(spare) // max(2 * count, 1)
     held_out[spare[midpoints]] = True
+    return held_out
+
+
+def _draw_by_client(owners: Array, labels: Array, fraction: float, seed: Seed) -> Array:
+    """Return which rows are held out: a share of each class at each client."""
+    random, rows = generator(seed), len(labels)
+    pairs = owners * (int(labels.max()) + 1) + labels
+    groups = np.unique(pairs, return_inverse=True)[1]
+    # Each client's classes come in an order of their own. In one fixed order, even
+    # steps through clients of equal size would meet the same class in all of them.
+    group_order = random.permutation(groups.max() + 1)[groups]
+    order = np.lexsort((random.permutation(rows), group_order, owners))
+    count = max(round(fraction * rows), 1)
+    held_out = np.zeros(rows, bool)
+    held_out[order[(2 * np.arange(count) + 1) * rows // (2 * count)]] = True
+    for codes in owners, labels:  # Each client and each class keeps a row.
+        values, first_rows = np.unique(codes, return_index=True)
+        held_out[first_rows[~np.isin(values, codes[~held_out])]] = False
     return held_out

@@ -8,13 +8,14 @@ import functools
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from tff_secagg.data.checks import Array
 from tff_secagg.errors import InputError
 
+TASKS = ("classification", "regression")
 MISSING = frozenset(
     ["", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "<NA>", "?"]
 )
@@ -24,6 +25,32 @@ _NUMBER = re.compile(r"[+-]?\d{1,99}([.,]\d*)?([eE][+-]?\d{1,2})?")
 _WHOLE_FLOAT = re.compile(r"^(\d+)[.,]00?$")
 _REGRESSION = 'To predict a number, give `task="regression"`'
 _CLASSIFICATION = '`task="classification"`'
+
+
+def check_task(task: object) -> None:
+    """Refuse a task that there is not."""
+    if task not in TASKS:
+        raise InputError(f"task must be {' or '.join(TASKS)}, not {task!r}.")
+
+
+def is_one_hot(y: Array) -> bool:
+    """Tell whether each row is all zeros but for a single 1."""
+    if y.ndim != 2 or y.dtype.kind not in "biuf":
+        return False
+    return bool(np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all())
+
+
+def one_label_each(source: str, y: Array) -> Array:
+    """Return a flat array of labels, of a column of them or of one-hot rows."""
+    if y.ndim and y.size == len(y):
+        return y.ravel()
+    if is_one_hot(y):
+        return np.asarray(y.argmax(1))
+    raise InputError(
+        f"{source}: labels of shape {y.shape} are neither one for each row nor "
+        "one-hot. Sequences must be integer ids, not only 0 and 1, beside an array of "
+        "features."
+    )
 
 
 def encode_labels(
@@ -45,11 +72,13 @@ def encode_labels(
                 "class."
             )
         classes = sorted(set(names), key=natural_order)
-        warn_of_case(names, first_rows, place)
+        if task is None:
+            refuse_near_twins(names, first_rows, place)
+        warn_of_near_twins(names, first_rows, place)
     else:
         names, classes = _whole_numbers(names, first_rows, place)
         if task is None:
-            _refuse_measurements(classes, len(codes), place)
+            refuse_measurements(classes, len(codes), place)
     position = {name: index for index, name in enumerate(classes)}
     return np.array([position[n] for n in names], np.int32)[codes], tuple(classes)
 
@@ -78,15 +107,41 @@ def _whole_numbers(
     return list(map(class_of, names)), sorted(values, key=lambda c: (values[c], c))
 
 
-def _refuse_measurements(
-    classes: list[str], rows: int, place: Callable[[int], str]
+def refuse_measurements(
+    classes: Sequence[str], rows: int, place: Callable[[int], str]
 ) -> None:
+    """Refuse numbers as classes if they are many, and do not count up."""
     are_numbered = classes[-1] in (str(len(classes) - 1), str(len(classes)))
     if len(classes) > max(20, rows / 5) and not are_numbered:
         raise InputError(
             f"{place(0)}: the labels would make {len(classes):,} classes of {rows:,} "
             f"rows. {_REGRESSION}; if they are classes, {_CLASSIFICATION}."
         )
+
+
+def refuse_words_beside_numbers(sites: Mapping[str, Collection[str]]) -> None:
+    """Refuse sites of which one has only numbers as labels, and another only words."""
+    first: dict[bool, str] = {}
+    for source, labels in sites.items():
+        are_numbers = {bool(_NUMBER.fullmatch(_tidy(label))) for label in labels}
+        if len(are_numbers) == 1:
+            first.setdefault(are_numbers.pop(), f"{source}, such as {min(labels)!r}")
+    if len(first) > 1:
+        raise InputError(
+            f"The labels of {first[False]}, are words, but those of {first[True]}, are "
+            f"numbers. Code them alike, or give {_CLASSIFICATION} if all are classes."
+        )
+
+
+def refuse_near_classes(
+    labels: Array, unknown: Array, classes: Sequence[str], place: Callable[[int], str]
+) -> None:
+    """Refuse an ``unknown`` label that is one of the classes, typed another way."""
+    by_key = {label_key(name): name for name in classes}
+    rows = {_tidy(labels[row]): row for row in np.flatnonzero(unknown)[::-1].tolist()}
+    for name, row in rows.items():
+        if known := by_key.get(label_key(name)):
+            refuse_near_twins([known, name], [-1, row], place)
 
 
 def class_positions(labels: Array, classes: Sequence[str]) -> Array:
@@ -113,6 +168,11 @@ def category_name(cell: str) -> str:
     return _WHOLE_FLOAT.sub(r"\1", name)
 
 
+def client_name(spelling: str) -> str:
+    """Return a client's name as it is compared."""
+    return _WHOLE_FLOAT.sub(r"\1", _tidy(spelling))
+
+
 def client_names(values: Array, place: Callable[[int], str]) -> Array:
     """Return the name of each row's client."""
     names, codes = client_codes(values, place)
@@ -123,8 +183,8 @@ def client_names(values: Array, place: Callable[[int], str]) -> Array:
 def client_codes(values: Array, place: Callable[[int], str]) -> tuple[list[str], Array]:
     """Return the clients' names in natural order, and each row's place among them."""
     spellings, first_rows, codes = _distinct(values, place, "client")
-    warn_of_case(spellings, first_rows, place)
-    spellings = [_WHOLE_FLOAT.sub(r"\1", name) for name in spellings]
+    warn_of_near_twins(spellings, first_rows, place)
+    spellings = [client_name(name) for name in spellings]
     names = sorted(set(spellings), key=natural_order)
     position = {name: at for at, name in enumerate(names)}
     return names, np.array([position[name] for name in spellings], np.intp)[codes]
@@ -154,7 +214,7 @@ def _distinct(
     else:
         _, first_rows, codes = np.unique(values, return_index=True, return_inverse=True)
     distinct = values[first_rows]
-    names = [_tidy(value) for value in distinct]
+    names = ["" if value is None else _tidy(value) for value in distinct]
     missing = [r for r, n in zip(first_rows, names, strict=True) if n in MISSING]
     if missing:
         raise InputError(f"{place(min(missing))}: the {what} is missing.")
@@ -168,18 +228,43 @@ def _tidy(value: object) -> str:
     return " ".join(unicodedata.normalize("NFC", str(value)).split())
 
 
-def warn_of_case(
-    names: list[str], first_rows: list[int], place: Callable[[int], str]
-) -> None:
-    """Warn of the first two names that differ only in letter case."""
-    # Not an error: in letter recognition, "a" and "A" are two classes.
+def label_key(name: str) -> str:
+    """Return what stays the same however a word was typed: "ILL." gives "ill"."""
+    name = unicodedata.normalize("NFKC", name).casefold().replace("_", " ")
+    visible = "".join(char for char in name if unicodedata.category(char) != "Cf")
+    return visible.lstrip("'\"“‘ ").rstrip(".,;:!。'\"”’ ") or name
+
+
+def _near_twins(
+    names: Sequence[str], rows: Sequence[int], place: Callable[[int], str]
+) -> str | None:
+    """Describe the first two names that may be one word, typed in two ways."""
     seen: dict[str, str] = {}
-    for name, row in zip(names, first_rows, strict=True):
-        other = seen.setdefault(name.casefold(), name)
+    for row, name in sorted(zip(rows, names, strict=True)):
+        other = seen.setdefault(label_key(name), name)
         if other != name:
-            warnings.warn(
-                f"{place(row)}: {name!r} and {other!r} differ only in letter case, and "
-                "are kept apart.",
-                stacklevel=2,
+            return (
+                f"{place(row)}: {name!r} and {other!r} differ only in letter case, "
+                "width or punctuation"
             )
-            return
+    return None
+
+
+def refuse_near_twins(
+    names: Sequence[str], rows: Sequence[int], place: Callable[[int], str]
+) -> None:
+    """Refuse labels such as "ill" beside "ILL"."""
+    # They are not merged, since the genotypes "Aa" and "aa" are two classes.
+    if twins := _near_twins(names, rows, place):
+        raise InputError(
+            f"{twins}. Spell them alike, or give {_CLASSIFICATION} if they are two "
+            "classes."
+        )
+
+
+def warn_of_near_twins(
+    names: Sequence[str], rows: Sequence[int], place: Callable[[int], str]
+) -> None:
+    """Warn of names such as "Basel" beside "BASEL"."""
+    if twins := _near_twins(names, rows, place):
+        warnings.warn(f"{twins}, and are kept apart.", stacklevel=2)

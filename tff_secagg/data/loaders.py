@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import os
+import dataclasses
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tff_secagg.data.examples import Examples, check_task
-from tff_secagg.data.formats import arrays, leaf
-from tff_secagg.errors import InputError
+from tff_secagg.data.checks import LeftOutWarning
+from tff_secagg.data.examples import Examples
+from tff_secagg.data.formats.array_sites import array_sites, part_examples
+from tff_secagg.data.reading import (
+    COLUMN_OPTIONS,
+    LAYOUT_OPTIONS,
+    TABLE_OPTIONS,
+    Reading,
+)
+from tff_secagg.data.sources import Parts, Source, parts_of
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+__all__ = ["Source", "load", "load_digits", "read", "read_parts", "refuse_idle_options"]
 
 
 def load(
-    path: str | os.PathLike[str] | pd.DataFrame,
+    path: Source,
     *,
     label: str | None = None,
     client: str | None = None,
@@ -32,8 +35,9 @@ def load(
     encoding: str | None = None,
     categorical: Sequence[str] = (),
     keep: Sequence[str] | bool = (),
+    missing: Sequence[str] = (),
 ) -> Examples:
-    """Load a CSV or TSV table, a DataFrame, an NPZ file, IDX files or LEAF's JSON.
+    """Load a table, arrays, or the data of several sites.
 
     Features become float32. Arrays of unsigned bytes are taken for images and divided
     by 255; nothing else is scaled. A table's text becomes categories, and its gaps are
@@ -41,7 +45,10 @@ def load(
     with a warning.
 
     Args:
-        path: The file, folder or DataFrame.
+        path: A table file (CSV, TSV, Excel, Parquet or Stata), an NPZ file, a folder of
+            IDX files, LEAF's JSON, a DataFrame, a tuple ``(x, y)`` or `Examples`. Or
+            sites, each of which is one client: a folder of files, a list, or a mapping
+            from their names to any of those. Their columns are matched by name.
         label: The column or array of labels, if it is not called label, target or
             class (in an NPZ file, also y).
         client: The column or array that names each row's client, if it is not called
@@ -59,6 +66,8 @@ def load(
         categorical: Columns whose values are categories, whatever they look like.
         keep: Columns to use although they look like identifiers or free text, or
             ``True`` for all.
+        missing: Further words or numbers that stand for a gap in a table, such as
+            "unknown" or -999.
 
     Returns:
         The examples, with their classes in natural order. Their ``summary`` says what
@@ -74,71 +83,68 @@ def load(
         >>> np.savez("pets.npz", x=[[5.5], [24.0]], kind=["cat", "dog"])
         >>> data.load("pets.npz", label="kind").classes
         ('cat', 'dog')
+        >>> sites = {"north": ([[5.5]], ["cat"]), "south": ([[24.0]], ["dog"])}
+        >>> data.load(sites).clients.tolist()
+        ['north', 'south']
     """
-    if task is not None:
-        check_task(task)
-    ignore, categorical = _names(ignore), _names(categorical)
-    kept = [] if isinstance(keep, bool) else _names(keep)
-    layout = {"header": header, "separator": separator}
-    columns = {"label": label, "client": client, "ignore": ignore}
-    for_tables = {**layout, "categorical": categorical, "keep": kept}
-    if isinstance(path, str | os.PathLike):
-        path = Path(path).expanduser()
-        if not path.exists():
-            raise InputError(f"{path} does not exist.")
-        is_idx = path.is_dir() and any(path.glob("*[uU][bB][yY][tT][eE]*"))
-        if not is_idx and (parts := leaf.leaf_files(path)):
-            _refuse(f"{path} is JSON", **columns, **for_tables)
-            return leaf.load_leaf(path, parts, encoding, task)
-        if path.is_dir():
-            what = f"{path} is a folder, and IDX files have no columns"
-            _refuse(what, **columns, **for_tables, encoding=encoding)
-            return arrays.load_idx(path, task)
-        if path.suffix.lower() == ".npz":
-            _refuse(f"{path} holds arrays", **for_tables, encoding=encoding)
-            return arrays.load_npz(path, label, client, ignore, task)
-        if path.suffix.lower() in _SPREADSHEETS:
-            raise InputError(f"{path} is a workbook. Save the sheet as CSV.")
-        if "ubyte" in path.name:
-            raise InputError(f"{path} is one IDX file. Give the folder that holds it.")
-
-    # These import pandas, which is slow.
-    from tff_secagg.data.formats.table import table_examples, text_columns
-    from tff_secagg.data.tables.files import open_table
-
-    as_text = text_columns(label, client, categorical)
-    table = open_table(path, header, separator, encoding, as_text)
-    return table_examples(
-        table,
+    reading = Reading(
         label=label,
         client=client,
         ignore=ignore,
-        keep=keep is True or kept,
         categorical=categorical,
-        decimal=decimal,
+        keep=keep,
         task=task,
+        header=header,
+        separator=separator,
+        decimal=decimal,
+        encoding=encoding,
+        missing=missing,
     )
+    return read(path, reading)
 
 
-def is_table(path: Path) -> bool:
-    """Tell whether `load` reads a path as a table."""
-    name = path.name.lower()
-    is_other = name.endswith((".npz", *_SPREADSHEETS)) or "ubyte" in name
-    return not (is_other or path.is_dir() or leaf.leaf_files(path))
+def read(source: Source, reading: Reading) -> Examples:
+    """Do what `load` does."""
+    parts = parts_of(source, reading.earlier_rules)
+    refuse_idle_options(parts, reading)
+    examples = read_parts(parts, reading)
+    # A subfolder or a JSON file could hold a site's rows.
+    for name in parts.skipped:
+        if name.endswith(("/", ".json")) and not name.startswith((".", "_")):
+            message = f"{parts.name}: Left out: {name}, which is no table file."
+            warnings.warn(message, LeftOutWarning, stacklevel=3)
+    return examples
 
 
-def _names(given: Sequence[str]) -> list[str]:
-    """Take one name for a list of one."""
-    if isinstance(given, str | int):
-        return [given]
-    return list(given)
+def read_parts(parts: Parts, reading: Reading) -> Examples:
+    """Read a source that has been divided into its sites."""
+    if parts.are_tables:
+        # This imports pandas, which is slow.
+        from tff_secagg.data.formats.table import open_stack, table_examples
+
+        examples = table_examples(open_stack(parts, reading), reading)
+    elif parts.sites is None:
+        return part_examples(parts.parts[0], reading)
+    else:
+        examples = array_sites(parts, reading)
+    summary = "\n  ".join([examples.summary, *parts.notes])
+    return examples._with(examples.preprocessing, summary)
 
 
-def _refuse(what: str, **options: object) -> None:
-    """Refuse the options that do not apply to a format, if they were given."""
-    for name, value in options.items():
-        if value not in (None, "", []):
-            raise InputError(f"{what}, so leave `{name}=` out.")
+def refuse_idle_options(parts: Parts, reading: Reading) -> None:
+    """Refuse the options that apply to no part of data in memory."""
+    if parts.paths:
+        return
+    reading.refuse(f"{parts.name} is no file", *LAYOUT_OPTIONS)
+    if all(isinstance(part.content, tuple) for part in parts.parts):
+        reading.refuse("The labels of a pair are its y", "label")
+    if all(isinstance(part.content, Examples) for part in parts.parts):
+        options = [field.name for field in dataclasses.fields(Reading)]
+        options.remove("task")  # It may say what the examples say.
+        options.remove("earlier_rules")
+        reading.refuse("Examples have been read already", *options)
+    elif not parts.are_tables:
+        reading.refuse(f"{parts.name} has no columns", *COLUMN_OPTIONS, *TABLE_OPTIONS)
 
 
 def load_digits() -> Examples:

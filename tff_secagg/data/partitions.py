@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_secagg.data.checks import Array, Seed, aligned_arrays, generator
-from tff_secagg.data.examples import Examples, strata
+from tff_secagg.data.examples import Examples, refuse_sequences, strata
 from tff_secagg.data.labels import client_codes
 from tff_secagg.errors import InputError
 from tff_secagg.support import limits
@@ -82,6 +82,7 @@ def partition_dirichlet(
     arrays, random = _arrays(examples), generator(seed)
     order, clients = _shuffled(arrays, clients, random)
     if isinstance(examples, Examples):
+        refuse_sequences(examples, "dirichlet")
         labels = _labels({"y": strata(examples)})[order]
     else:
         labels = _labels(arrays)[order]
@@ -124,6 +125,8 @@ def partition_shards(
     """
     arrays, random = _arrays(examples), generator(seed)
     order, clients = _shuffled(arrays, clients, random)
+    if isinstance(examples, Examples):
+        refuse_sequences(examples, "shards")
     count = clients * whole_number("shards_per_client", shards_per_client, 1)
     if count > len(order):
         raise InputError(f"{len(order)} rows are too few for {count} shards.")

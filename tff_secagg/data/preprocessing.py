@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from tff_secagg.data.checks import MAX_VALUES, Array
-from tff_secagg.data.tables.columns import Columns
-from tff_secagg.data.tables.files import open_table
+from tff_secagg.data.reading import LAYOUT_OPTIONS, Reading
+from tff_secagg.data.tables.columns import Columns, categories, refuse_mixed_units
+from tff_secagg.data.tables.opening import open_table
 from tff_secagg.data.tables.table import Table
 from tff_secagg.errors import InputError
 from tff_secagg.support.atomic import write_bytes
@@ -66,7 +67,7 @@ class _Categories:
 
     @classmethod
     def fit(cls, name: str, values: Array) -> _Categories:
-        return cls(name, sorted(set(values)))
+        return cls(name, sorted(set(values) - {None}))
 
     @property
     def features(self) -> list[str]:
@@ -76,18 +77,13 @@ class _Categories:
         ]
 
     def encode(self, values: Array) -> Array:
-        from sklearn.preprocessing import OneHotEncoder  # Slow to import.
-
-        encoder = OneHotEncoder(
-            categories=[self.categories],
-            handle_unknown="ignore",
-            sparse_output=False,
-            dtype=np.float32,
-        )
-        return np.asarray(encoder.fit_transform(values[:, None]))
+        codes = pd.Index(self.categories, dtype=object).get_indexer(values)
+        return np.asarray(codes[:, None] == np.arange(len(self.categories)))
 
     def decode(self, x: Array) -> Array:
-        return np.asarray(np.array(self.categories, object)[x.argmax(1)])
+        """Return each row's category, or None where it was unknown."""
+        codes = np.column_stack([x, ~x.any(axis=1)]).argmax(axis=1)
+        return np.asarray(np.array([*self.categories, None], object)[codes])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -134,6 +130,11 @@ class Preprocessing:
         """The names of the columns of numbers."""
         return tuple(c.name for c in self._columns if isinstance(c, _Numbers))
 
+    @property
+    def _categorical(self) -> tuple[str, ...]:
+        """The names of the columns of categories."""
+        return tuple(c.name for c in self._columns if isinstance(c, _Categories))
+
     def apply(
         self,
         table: str | os.PathLike[str] | pd.DataFrame,
@@ -142,15 +143,17 @@ class Preprocessing:
         separator: str | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
+        missing: Sequence[str] = (),
     ) -> Array:
         """Return the features of every row of a new table, which needs no labels.
 
         Args:
-            table: A CSV or TSV file, or a DataFrame. Columns are matched by name.
+            table: A table file, or a DataFrame. Columns are matched by name.
             header: As for ``load``.
             separator: As for ``load``.
             decimal: As for ``load``.
             encoding: As for ``load``.
+            missing: As for ``load``.
 
         Returns:
             A float32 array with one row for each of the table's.
@@ -158,8 +161,18 @@ class Preprocessing:
         Raises:
             InputError: A column is absent, or holds text where it had numbers.
         """
-        categorical = [c.name for c in self._columns if isinstance(c, _Categories)]
-        cells = open_table(table, header, separator, encoding, as_text=categorical)
+        reading = Reading(
+            header=header, separator=separator, encoding=encoding, missing=missing
+        )
+        if isinstance(table, pd.DataFrame):
+            reading.refuse("A DataFrame is no file", *LAYOUT_OPTIONS)
+            cells = open_table("The DataFrame", table, reading)
+        elif isinstance(table, str | os.PathLike):
+            path = Path(table).expanduser()
+            cells = open_table(str(path), path, reading, self._categorical)
+        else:
+            kind = type(table).__name__
+            raise InputError(f"Expected a path or a DataFrame, not {kind}.")
         return self._apply(cells, decimal)
 
     def _apply(self, cells: Table, decimal: str | None) -> Array:
@@ -171,9 +184,10 @@ class Preprocessing:
         raw = {}
         for name, there in found.items():
             if there in numbers:
+                refuse_mixed_units(there, [reader])
                 raw[name] = numbers[there]
             else:
-                raw[name] = reader.categories(there)
+                raw[name] = categories(there, [cells])
         return self._encode(raw)
 
     def write(self, path: str | os.PathLike[str]) -> None:
@@ -196,8 +210,8 @@ class Preprocessing:
                 for saved in content["columns"]:
                     name = str(saved["name"])
                     if "categories" in saved:
-                        categories = list(map(str, saved["categories"]))
-                        columns.append(_Categories(name, categories))
+                        values = list(map(str, saved["categories"]))
+                        columns.append(_Categories(name, values))
                     else:
                         mean, flagged = float(saved["mean"]), bool(saved["flagged"])
                         columns.append(_Numbers(name, mean, flagged))
@@ -217,26 +231,33 @@ class Preprocessing:
                 columns.append(_Numbers.fit(name, values))
         return cls(tuple(columns), classes)
 
-    def _encode(self, raw: Mapping[str, Array]) -> Array:
-        shape = len(next(iter(raw.values()))), len(self.features)
-        if shape[0] * shape[1] > MAX_VALUES:
+    def _check_size(self, rows: int) -> None:
+        if rows * len(self.features) > MAX_VALUES:
             raise InputError(
-                f"{shape[0]:,} rows of {shape[1]:,} features are over the limit of "
-                f"{MAX_VALUES:,} values. Leave columns out with `ignore=`."
+                f"{rows:,} rows of {len(self.features):,} features are over the limit "
+                f"of {MAX_VALUES:,} values. Leave columns out with `ignore=`."
             )
-        x = np.empty(shape, np.float32)
+
+    def _encode(self, raw: Mapping[str, Array]) -> Array:
+        count = len(next(iter(raw.values())))
+        self._check_size(count)
+        x = np.empty((count, len(self.features)), np.float32)
         for start in range(0, len(x), _BLOCK_ROWS):
             rows = slice(start, start + _BLOCK_ROWS)
             for column, part in zip(self._columns, self._parts(x[rows]), strict=True):
                 part[:] = column.encode(raw[column.name][rows])
         return x
 
-    def _refit(self, x: Array, rows: Array) -> tuple[Preprocessing, Array]:
-        """Decode ``x``, fit a new preprocessing to ``rows``, and encode all again."""
-        raw = {
+    def _decode(self, x: Array) -> dict[str, Array]:
+        """Return the columns that gave these features."""
+        return {
             column.name: column.decode(part)
             for column, part in zip(self._columns, self._parts(x), strict=True)
         }
+
+    def _refit(self, x: Array, rows: Array) -> tuple[Preprocessing, Array]:
+        """Decode ``x``, fit a new preprocessing to ``rows``, and encode all again."""
+        raw = self._decode(x)
         fitted = self._fit({name: raw[name][rows] for name in raw}, self.classes)
         return fitted, fitted._encode(raw)
 

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tff_secagg.data.checks import Array
-from tff_secagg.data.examples import Examples
+from tff_secagg.data.examples import Examples, refuse_sequences
 
 Keys: TypeAlias = Iterable[bytes]  # One for each row.
 _SHARDS_PER_CLIENT = 2
@@ -38,7 +38,8 @@ def _numbered_keys(examples: Examples) -> Iterator[bytes]:
     Equal rows are numbered. Taking any of them out then takes out just the last key.
     """
     seen = Counter[tuple[bytes, Hashable]]()
-    for key, label in zip(keys_of(examples.x), examples.y.tolist(), strict=True):
+    labels = map(tuple, examples.y.reshape(len(examples), -1).tolist())
+    for key, label in zip(keys_of(examples.x), labels, strict=True):
         seen[key, label] += 1
         yield b"%b/%d" % (key, seen[key, label])
 
@@ -65,6 +66,7 @@ def deal(
     draws = uniform(seed, "client", _numbered_keys(examples))
     if partition == "iid":
         return (draws * clients).astype(np.intp)
+    refuse_sequences(examples, partition)
     groups, public_groups = examples.y, public.y
     if not public.classes:
         deciles = np.quantile(public.y, np.arange(1, 10) / 10)

@@ -13,14 +13,13 @@ import dataclasses
 import hashlib
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tff_secagg import data
 from tff_secagg.data import protected
 from tff_secagg.data.checks import LeftOutWarning, counted, some
 from tff_secagg.data.examples import split_examples
-from tff_secagg.data.loaders import is_table
+from tff_secagg.data.loaders import read
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.manifest import PREPROCESSING, Manifest
 from tff_secagg.experiments.store.upgrades import FITTED_TO, HELD_OUT_ROWS
@@ -109,7 +108,7 @@ def _split(
     path, reading = options.data, _reading(options)
 
     def split(reading: protected.Reading) -> tuple[data.Examples, data.Examples]:
-        examples = data.load(path, **vars(reading))
+        examples = read(path, reading)
         fit_test = bool(options.privacy)
         return split_examples(examples, _HELD_OUT, options.seed, fit_test=fit_test)
 
@@ -130,28 +129,22 @@ def _split(
 def _reading(options: Options) -> protected.Reading:
     """Return the options that are arguments of ``data.load``."""
     names = [field.name for field in dataclasses.fields(protected.Reading)]
-    return protected.Reading(**{name: getattr(options, name) for name in names})
+    return protected.Reading(
+        **{name: getattr(options, name) for name in names if hasattr(options, name)}
+    )
 
 
 def _with_declared_rows(options: Options) -> Rows:
-    path, file = Path(required(options.data)), None
-    if options.public:
-        file = Path(options.public)
-    declaration = protected.Declaration(file, options.public_share, options.seed)
-    reading = _reading(options)
-    protected.check_declaration(path, declaration)
-    if is_table(path):
-        # This imports pandas, which is slow.
-        from tff_secagg.data.protected_tables import load_protected_table
-
-        found = load_protected_table(path, declaration, reading)
-    else:
-        found = protected.load_protected_arrays(path, declaration, reading)
+    file = options.public or None
+    declaration = protected.Declaration(file, options.public_share, options.seed, 0)
+    found = protected.load_protected(
+        required(options.data), declaration, _reading(options)
+    )
     if file:
         public = "the rows of --public"
     elif options.public_share:
         whole = "rows"
-        if found.client_ids is not None:
+        if found.whole_clients:
             whole = "clients, with all their rows"
         public = (
             f"a share of {options.public_share:g} of the {whole}, drawn by the seed"

@@ -21,7 +21,7 @@ import numpy as np
 
 from tff_secagg.data.labels import EITHER_WAY
 from tff_secagg.data.tables.layout import TOP_ROWS, usual_mark
-from tff_secagg.data.tables.numbers import NUMBER, OTHER_MARK
+from tff_secagg.data.tables.numbers import NUMBER, OTHER_MARK, without_unit
 from tff_secagg.data.tables.table import Table
 from tff_secagg.errors import InputError
 
@@ -52,7 +52,8 @@ def find_decimal_mark(table: Table, names: Sequence[str]) -> str:
     if not is_telling:
         # Here a whole number such as "980" suggests that "1.200" is one too.
         for doubt in _first_doubts(table, names, usual):
-            if any(cell.strip().isdigit() for cell in table.cells(doubt.column)):
+            cells = map(str.strip, table.cells(doubt.column))
+            if any(without_unit(cell)[0].isdigit() for cell in cells):
                 raise _in_doubt(table, doubt)
     return usual
 
@@ -113,7 +114,7 @@ def _cells(
         joined = "".join(cells)
         if "." in joined or "," in joined:
             for row, cell in enumerate(cells):
-                yield name, row, cell.strip()
+                yield name, row, without_unit(cell.strip())[0]
 
 
 def _proofs(table: Table, names: Sequence[str], mark: str) -> Iterator[_Cell]:

@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import os
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -23,6 +22,7 @@ import pandas as pd
 
 from tff_secagg.data.checks import Array, name_key, some
 from tff_secagg.data.labels import MISSING
+from tff_secagg.data.reading import Reading
 from tff_secagg.data.tables import layout
 from tff_secagg.data.tables.rows import SEPARATORS, FileRows, Rectangle, Row
 from tff_secagg.data.tables.table import ParsedColumn, Table
@@ -37,47 +37,35 @@ _SIMPLE_NUMBER = {
 _PANDAS = tuple(int(part) for part in pd.__version__.split(".")[:2])
 
 
-def open_table(
-    table: str | os.PathLike[str] | pd.DataFrame,
-    header: int | None,
-    separator: str | None,
-    encoding: str | None,
-    as_text: Collection[str] = (),
-) -> Table:
-    """Read a file or a DataFrame.
-
-    ``header`` is a row's number, False if there is none, or None to find it. Naming in
-    ``as_text`` the columns whose text will be needed saves a second pass over the file.
-    """
-    if isinstance(table, str | os.PathLike):
-        path = Path(table).expanduser()
-        return _read_file(path, header, separator, encoding, as_text)
-    if not isinstance(table, pd.DataFrame):
-        raise InputError(f"Expected a path or a DataFrame, not {type(table).__name__}.")
-    if (header, separator, encoding) != (None, None, None):
-        raise InputError("A DataFrame takes no `header=`, `separator=` or `encoding=`.")
-    return Table.of_frame(table)
-
-
-def _read_file(
-    path: Path,
-    header: int | None,
-    separator: str | None,
-    encoding: str | None,
-    as_text: Collection[str],
-) -> Table:
-    text, encoding = read_text(path, encoding)
+def read_file(path: Path, reading: Reading, as_text: Collection[str] = ()) -> Table:
+    """Read a file of text. The columns in ``as_text`` are not read as floats."""
+    text, encoding = read_text(path, reading.encoding)
     lines = text.split("\n")
     del text  # Each copy of a large file is dropped as soon as the next one is made.
+    return read_lines(str(path), lines, reading, as_text, encoding=encoding)
+
+
+def read_lines(
+    source: str,
+    lines: list[str],
+    reading: Reading,
+    as_text: Collection[str],
+    *,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """Read the lines of a file in an encoding, or of a sheet. This empties the list."""
+    separator = reading.separator
     if separator is None:
         separator = layout.find_separator(lines)
     elif not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n':
         raise InputError(f"separator must be one character, not {separator!r}.")
-    rows = FileRows.of_lines(str(path), lines, separator)
-    head = layout.find_head(rows, header)
-    notes = _describe(rows, head, encoding)
+    rows = FileRows.of_lines(source, lines, separator)
+    head = layout.find_head(rows, reading.header)
+    notes = _describe(rows, head, encoding, sheet)
     rectangle = rows.rectangle(head.header, head.data[0].number)
-    del lines, rows
+    lines.clear()
+    del rows
 
     names = head.header.cells
     reader = _Reader(rectangle, {name: at for at, name in enumerate(names) if name})
@@ -88,7 +76,7 @@ def _read_file(
     gaps_seen = any(not MISSING.isdisjoint(row.cells) for row in sample)
     parsed, cells = reader.read_all(numeric, mark, gaps_seen)
     return Table(
-        str(path),
+        source,
         list(reader.positions),
         rectangle.numbers,
         parsed,
@@ -98,15 +86,20 @@ def _read_file(
         encoding,
         rectangle.cut_short,
         notes,
+        empty_last_columns=max(min(len(row.cells) for row in sample) - len(names), 0),
     )
 
 
-def _describe(rows: FileRows, head: layout.Head, encoding: str) -> list[str]:
+def _describe(
+    rows: FileRows, head: layout.Head, encoding: str | None, sheet: str | None
+) -> list[str]:
     header = "no header"
     if head.header.number:
         header = f"header in row {head.header.number}"
-    between = SEPARATORS.get(rows.separator, repr(rows.separator))
+    between = {**SEPARATORS, " ": "spaces"}.get(rows.separator, repr(rows.separator))
     notes = [f"Layout: {header}, {between} between cells, {encoding} text"]
+    if sheet is not None:
+        notes = [f"Layout: {header} of the sheet {sheet!r}"]
     if head.titles:
         notes.append(f"Titles, skipped: row {some(row.number for row in head.titles)}")
     if not head.header.cells[0]:

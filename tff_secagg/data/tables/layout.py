@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tff_secagg.data.labels import MISSING
-from tff_secagg.data.tables.numbers import is_number
+from tff_secagg.data.tables.numbers import is_plain_number
 from tff_secagg.data.tables.rows import SEPARATORS, FileRows, Row
 from tff_secagg.data.tables.table import column_names
 from tff_secagg.errors import InputError
@@ -39,11 +39,15 @@ class Head(NamedTuple):
 
 
 def find_separator(lines: Sequence[str]) -> str:
-    """Return the separator that gives the longest run of rows of one width."""
+    """Return the separator that gives the longest run of rows of one width.
+
+    Spaces stand inside cells too, so they count only if nothing else divides two rows.
+    """
     top = list(itertools.islice(filter(str.strip, lines), TOP_ROWS))
 
     def longest_run(separator: str) -> int:
-        rows = csv.reader(top, delimiter=separator, skipinitialspace=True)
+        texts = (line.strip(" ") for line in top)
+        rows = csv.reader(texts, delimiter=separator, skipinitialspace=True)
         try:
             runs = itertools.groupby(map(len, rows))
             return max((len(list(run)) for width, run in runs if width > 1), default=0)
@@ -51,6 +55,8 @@ def find_separator(lines: Sequence[str]) -> str:
             return 0
 
     separator = max(SEPARATORS, key=longest_run)
+    if longest_run(separator) < 2 <= longest_run(" ") and " " in top[0].strip():
+        return " "
     if not any(separator in line for line in top):
         return ","  # One column.
     return separator
@@ -84,7 +90,22 @@ def find_head(rows: FileRows, header: int | None) -> Head:
     data = top[position + 1 :] or list(itertools.islice(filled, 1))
     if not data:
         raise InputError(f"{rows.source} has a header but no rows of data.")
+    if _have_row_names(rows, names, data):
+        names = ["", *names]
     return Head(top[:position], Row(number, names), data)
+
+
+def _have_row_names(rows: FileRows, names: Sequence[str], data: Sequence[Row]) -> bool:
+    """R writes each row's name first, and no cell for those in the header."""
+    extents = [_extent(row.cells) for row in data]
+    if max(extents) != len(names) + 1 or extents.count(len(names) + 1) < 2:
+        return False
+    firsts = [row.cells[0].strip() for row in data]
+    if len(set(firsts)) < len(data) or any(len(r.cells) <= len(names) for r in data):
+        return False
+    # A decimal comma without quotes gives a row one cell too many as well.
+    are_quoted = all(rows.texts[row.number - 1].startswith('"') for row in data)
+    return are_quoted or _count_up(firsts) or not any(map(is_plain_number, firsts))
 
 
 def _head_without_header(top: list[Row]) -> Head:
@@ -135,10 +156,10 @@ def _is_dated_title(row: Row, below: Sequence[Row]) -> bool:
         return False
     header, data = below[0].cells, below[1].cells
     return (
-        [is_number(cell) for cell in row.cells] == [False, True]
+        [is_plain_number(cell) for cell in row.cells] == [False, True]
         and all(cell.strip() not in MISSING for cell in header[1:])
-        and not any(map(is_number, header))
-        and any(map(is_number, data))
+        and not any(map(is_plain_number, header))
+        and any(map(is_plain_number, data))
     )
 
 
@@ -146,11 +167,11 @@ def _looks_like_data(row: Row, below: Sequence[Row]) -> bool:
     """A row is data if it holds numbers, or mostly words that recur in their column."""
     numbers, words, recurring = [], 0, 0
     for position, cell in enumerate(map(str.strip, row.cells)):
-        if is_number(cell):
+        if is_plain_number(cell):
             numbers.append(cell)
         elif cell not in MISSING:
             column = _filled_cells(below, position)
-            if 2 * sum(map(is_number, column)) > len(column):
+            if 2 * sum(map(is_plain_number, column)) > len(column):
                 return False  # A word above numbers is a name.
             words += 1
             if cell in column:
@@ -160,7 +181,7 @@ def _looks_like_data(row: Row, below: Sequence[Row]) -> bool:
     # Numbers name columns if they count up, as years and pixels do.
     next_numbers = []
     if below:
-        next_numbers = list(filter(is_number, below[0].cells))
+        next_numbers = list(filter(is_plain_number, below[0].cells))
     are_names = _count_up(numbers) and not _count_up(next_numbers)
     return not (are_names and words and not recurring)
 

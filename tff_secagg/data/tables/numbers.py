@@ -1,14 +1,15 @@
 """Reads the numbers in a column of text.
 
-pandas reads simple numbers, such as "-1.5e3". People also write "1 234,5", "−5" and
-"yes". A column with such cells is read by `parse_numbers`, which must be told the
-decimal mark.
+pandas reads simple numbers, such as "-1.5e3". People also write "1 234,5", "−5", "$80",
+"(25.00)" and "yes". A column with such cells is read by `parse_numbers`, which must be
+told the decimal mark.
 """
 
 from __future__ import annotations
 
 import math
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -33,12 +34,39 @@ def _number_pattern(mark: str) -> re.Pattern[str]:
 
 
 NUMBER = {mark: _number_pattern(mark) for mark in OTHER_MARK}
+_LONGEST = 60  # Of a number with a unit. Longer text is not searched.
+_CURRENCY = r"[A-Z]{0,2}\$|[¢£¥\u20a0-\u20c0฿]|USD|EUR|GBP|CHF"
+_UNIT_BEFORE = re.compile(rf"(?P<head>[(+\-−–]?)\s*(?P<unit>{_CURRENCY}|%)\s*")
+_UNIT_AFTER = re.compile(
+    rf"\s*(?P<unit>{_CURRENCY}|%|[°º] ?[CF]?|[℃℉])(?P<tail>[)\-]?)$"
+)
+# As accountants write it, and with the dash that word processors make of a hyphen.
+_NEGATIVE = re.compile(r"\(\s*(.+?)\s*\)|(.*\d)[\-−]|–(.+)")
+
+
+def without_unit(cell: str) -> tuple[str, str]:
+    """Return a number in plain form, and its unit: "($5)" gives "-5" and "$"."""
+    if len(cell) > _LONGEST or (cell[:1].isdigit() and cell[-1].isdigit()):
+        return cell, ""
+    unit = ""
+    if before := _UNIT_BEFORE.match(cell):
+        cell, unit = before["head"] + cell[before.end() :], before["unit"]
+    elif after := _UNIT_AFTER.search(cell):
+        cell, unit = cell[: after.start()] + after["tail"], after["unit"]
+    if negative := _NEGATIVE.fullmatch(cell):
+        cell = "-" + "".join(negative.groups(""))
+    return cell, unicodedata.normalize("NFKC", unit.replace("º", "°").replace(" ", ""))
+
+
+def is_plain_number(cell: str) -> bool:
+    """Return whether a cell is a number with either decimal mark, and nothing else."""
+    cell = cell.strip()
+    return bool(NUMBER["."].fullmatch(cell) or NUMBER[","].fullmatch(cell))
 
 
 def is_number(cell: str) -> bool:
-    """Return whether a cell is a number with either decimal mark."""
-    cell = cell.strip()
-    return bool(NUMBER["."].fullmatch(cell) or NUMBER[","].fullmatch(cell))
+    """Return whether a cell is a number, with or without a unit."""
+    return is_plain_number(without_unit(cell.strip())[0])
 
 
 def parse_simple_numbers(cells: Array) -> ParsedColumn | None:
@@ -75,8 +103,12 @@ def parse_numbers(cells: Array, mark: str) -> Array:
 def _parse(cell: str, mark: str) -> float:
     if cell in MISSING:
         return math.nan
-    if not (match := NUMBER[mark].fullmatch(cell)):
+    plain, unit = without_unit(cell)
+    if not (match := NUMBER[mark].fullmatch(plain)):
         return TRUTH_VALUES.get(cell.casefold(), math.inf)
     sign, whole, fraction, exponent = match.groups("")
     digits = "".join(filter(str.isdigit, whole))
-    return float(f"{sign}{digits}.{fraction}{exponent}".replace("−", "-"))
+    number = float(f"{sign}{digits}.{fraction}{exponent}".replace("−", "-"))
+    if unit == "%":
+        return number / 100  # As a workbook stores it.
+    return number

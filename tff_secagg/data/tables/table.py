@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tff_secagg.data.checks import Array, name_key, some
+from tff_secagg.data.labels import category_name
 from tff_secagg.errors import InputError
 
 
@@ -22,6 +24,13 @@ class ParsedColumn(NamedTuple):
 
     values: Array
     mark: str | None
+
+    def without(self, gaps: Sequence[float]) -> ParsedColumn:
+        """Take these numbers for gaps."""
+        if not gaps:
+            return self
+        values = np.where(np.isin(self.values, gaps), np.nan, self.values)
+        return ParsedColumn(values, self.mark)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +51,11 @@ class Table:
         encoding: The name of a file's encoding.
         cut_short: For each column that some row does not reach, the first such row.
         notes: What a user is told about how the file was laid out.
+        label: The column of labels, if they were given apart from the features.
+        empty_last_columns: How many empty cells end the rows of a file without a
+            header. They are columns only if another site fills them.
+        gap_numbers: Numbers that stand for gaps, such as -999.
+        earlier_rules: As for `Reading`.
     """
 
     source: str
@@ -54,13 +68,17 @@ class Table:
     encoding: str | None = None
     cut_short: Mapping[str, int] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
+    label: str | None = None
+    empty_last_columns: int = 0
+    gap_numbers: Sequence[float] = ()
+    earlier_rules: bool = False
 
     @classmethod
-    def of_frame(cls, frame: pd.DataFrame) -> Table:
+    def of_frame(cls, source: str, frame: pd.DataFrame) -> Table:
         """Take a DataFrame's columns. Its index is not one of them."""
-        names = column_names("The DataFrame", map(str, frame.columns))
+        names = column_names(source, map(str, frame.columns))
         if frame.empty:
-            raise InputError("The DataFrame is empty.")
+            raise InputError(f"{source} is empty.")
         series = dict(zip(names, (column for _, column in frame.items()), strict=True))
         parsed = {
             name: ParsedColumn(column.to_numpy(np.float64, na_value=np.nan), None)
@@ -72,7 +90,7 @@ class Table:
             return {name: _as_text(series[name].iloc[:rows]) for name in wanted}
 
         rows = np.arange(len(frame))
-        return cls("The DataFrame", list(series), rows, parsed, {}, read_text)
+        return cls(source, list(series), rows, parsed, {}, read_text)
 
     def check_whole(self, name: str) -> None:
         """Refuse to use a column that some row does not reach."""
@@ -116,6 +134,60 @@ class Table:
             read_text=read_text,
         )
 
+    def with_gaps(self, words: Sequence[str]) -> Table:
+        """Empty the cells that hold one of these words or numbers."""
+        if not words:
+            return self
+        keys = {category_name(word).casefold() for word in words}
+        gap_numbers = []
+        for word in words:
+            with contextlib.suppress(ValueError):
+                gap_numbers.append(float(word))
+
+        def emptied(columns: Mapping[str, Array]) -> dict[str, Array]:
+            return {name: _emptied(cells, keys) for name, cells in columns.items()}
+
+        return dataclasses.replace(
+            self,
+            parsed={
+                name: one.without(gap_numbers) for name, one in self.parsed.items()
+            },
+            text=emptied(self.text),
+            read_text=lambda names, rows: emptied(self.read_text(names, rows)),
+            gap_numbers=gap_numbers,
+        )
+
+    def with_empty(self, names: Sequence[str]) -> Table:
+        """Add columns that hold only gaps."""
+
+        def read_text(wanted: Sequence[str], rows: int) -> dict[str, Array]:
+            found = {name: np.full(rows, "", object) for name in names}
+            if stored := [name for name in wanted if name not in names]:
+                found |= self.read_text(stored, rows)
+            return found
+
+        columns = [*self.columns, *names]
+        return dataclasses.replace(self, columns=columns, read_text=read_text)
+
+    def renamed(self, names: Mapping[str, str]) -> Table:
+        """Give some columns other names."""
+        new = {name: names.get(name, name) for name in self.columns}
+        columns = column_names(self.source, new.values())
+        old = {value: name for name, value in new.items()}
+
+        def read_text(wanted: Sequence[str], rows: int) -> dict[str, Array]:
+            found = self.read_text([old[name] for name in wanted], rows)
+            return {new[name]: cells for name, cells in found.items()}
+
+        return dataclasses.replace(
+            self,
+            columns=columns,
+            parsed={new[name]: column for name, column in self.parsed.items()},
+            text={new[name]: cells for name, cells in self.text.items()},
+            read_text=read_text,
+            cut_short={new[n]: row for n, row in self.cut_short.items() if n in new},
+        )
+
     def find(self, given: object, argument: str) -> str:
         """Return the column that a user's argument names."""
         if (name := str(given)) in self.columns:
@@ -140,6 +212,12 @@ class Table:
         if self.separator is None:
             return listed
         return f"{listed} If those are not the names, set `header=` or `separator=`."
+
+
+def _emptied(cells: Array, keys: Collection[str]) -> Array:
+    codes, distinct = pd.factorize(cells)
+    is_gap = np.array([category_name(cell).casefold() in keys for cell in distinct])
+    return np.where(is_gap[codes], "", cells)
 
 
 def _as_text(column: pd.Series) -> Array:
