@@ -16,7 +16,7 @@ from tff_secagg.training.options.keywords import given_in, in_terms_of_keywords
 from tff_secagg.training.run import run
 
 if TYPE_CHECKING:
-    from tff_secagg.data.loaders import Source
+    from tff_secagg.data.sources import Source
     from tff_secagg.experiments.result import ExperimentResult
 
 

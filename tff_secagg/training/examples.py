@@ -18,7 +18,9 @@ from tff_secagg import data
 from tff_secagg.data import protected
 from tff_secagg.data.checks import Array, counted, some
 from tff_secagg.data.examples import split_examples
-from tff_secagg.data.loaders import Reading, Source, read
+from tff_secagg.data.loaders import read
+from tff_secagg.data.reading import Reading
+from tff_secagg.data.sources import Source
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.manifest import PREPROCESSING, Manifest
 from tff_secagg.experiments.store.upgrades import (
@@ -164,7 +166,9 @@ def _with_declared_rows(options: Options, fewest_whole_clients: float) -> Rows:
         options.seed,
         fewest_whole_clients,
     )
-    found = load_protected(cast(Source, options.data), declaration, _reading(options))
+    found = protected.load_protected(
+        cast(Source, options.data), declaration, _reading(options)
+    )
     if options.public is not None:
         public = "the rows that were given as public"
     elif options.public_share:

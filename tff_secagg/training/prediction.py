@@ -14,8 +14,9 @@ import numpy as np
 import pandas as pd
 
 from tff_secagg.data.checks import Array
-from tff_secagg.data.loaders import Reading, Source
 from tff_secagg.data.preprocessing import Preprocessing
+from tff_secagg.data.reading import Reading
+from tff_secagg.data.sources import Source
 from tff_secagg.data.unlabelled import load_features
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.result import ExperimentResult
@@ -80,7 +81,7 @@ def predict(
     if isinstance(folder, ExperimentResult):
         if folder.folder is None:
             raise InputError("This result has no folder, so it is not one of train's.")
-        folder, model = folder.folder, folder.model
+        model, folder = folder.model, folder.folder
     path = Path(folder).expanduser()
     stored = _manifest(path)
     preprocessing = _preprocessing(path, stored)

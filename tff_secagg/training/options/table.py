@@ -435,8 +435,8 @@ class Options:
     # `job.py` settles it, since the public rows that are drawn depend on it.
     privacy_unit: Annotated[str | None, Option(
         "whom ε protects (default: client if the data names "
-        f"{FEWEST_PROTECTED_CLIENTS} or more, else row)", str.lower, choices=["row", "client"],
-        rules=_PRIVATE, in_older_runs="client")]
+        f"{FEWEST_PROTECTED_CLIENTS} or more, else row)", str.lower,
+        choices=["row", "client"], rules=_PRIVATE, in_older_runs="client")]
     row_rate: Annotated[float | None, Option(
         "each row's chance to be in a round", values.chance, "Q",
         default=0.2, rules=[*_PRIVATE, _ROWS])]
