@@ -21,12 +21,12 @@ layers = tf.keras.layers
 LOSS = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-def summing(model_fn, width, *, rate=1.0, clip=1.0, multiplier=0.0, weights=None):
+def summing(model_fn, width, *, rate=1.0, clip=1.0, multiplier=0.0, **others):
     """Returns a process, and a function that gives its total over some clients."""
     spec = OrderedDict(
         x=tf.TensorSpec([None, width]), y=tf.TensorSpec([None], tf.int32)
     )
-    rows = RowGradients(model_fn, LOSS, rate, clip, weights)
+    rows = RowGradients(model_fn, LOSS, rate, clip, **others)
     sgd = tff.learning.optimizers.build_sgdm(1.0)
     process = build_dp_sgd(rows, spec, multiplier, sgd)
     state = process.initialize()
@@ -62,8 +62,9 @@ def rows(count, seed):
 
 
 @pytest.mark.parametrize("weights", [None, [1.0, 4.0, 2.0]])
-@pytest.mark.parametrize("optimize", [True, False])
-def test_the_total_is_that_of_each_row_s_clipped_gradient(weights, optimize):
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_total_is_that_of_each_row_s_clipped_gradient(weights, fast, monkeypatch):
+    monkeypatch.delattr(tf, "map_fn" if fast else "vectorized_map")
     clients = [rows(count, seed) for seed, count in enumerate([20, 0, 1, 9])]
     x, y = map(np.concatenate, zip(*clients, strict=True))
     errors = scipy.special.softmax(np.zeros((len(y), 3)), 1) - np.eye(3)[y]
@@ -73,8 +74,10 @@ def test_the_total_is_that_of_each_row_s_clipped_gradient(weights, optimize):
     clipped = gradients * np.minimum(1, 2 / norms)
     if weights:
         clipped *= np.array(weights)[y, None] / 4
-    _, total = summing(linear(4), 4, clip=2.0, weights=weights)
-    assert total(*clients, optimize=optimize) == pytest.approx(clipped.sum(0), abs=1e-4)
+    _, total = summing(
+        linear(4), 4, clip=2.0, class_weights=weights, one_by_one=not fast
+    )
+    assert total(*clients, optimize=fast) == pytest.approx(clipped.sum(0), abs=1e-4)
 
 
 @pytest.mark.parametrize("extreme", [1e30, np.inf, np.nan, 3.0])

@@ -29,11 +29,6 @@ def float64():
     return tf.keras.Sequential([tf.keras.Input([3], dtype="float64"), hidden, last])
 
 
-def float64_binary():
-    last = layers.Dense(1, "sigmoid", dtype="float64")
-    return tf.keras.Sequential([tf.keras.Input([3], dtype="float64"), last])
-
-
 def adapted():
     normalization = layers.Normalization()
     normalization.adapt(X)
@@ -59,16 +54,11 @@ def two_outputs():
 
 
 @pytest.mark.parametrize("privacy", [{}, {"epsilon": 50, "public_share": 0.3}])
-@pytest.mark.parametrize("model", [float64, float64_binary, adapted])
-def test_it_trains_and_predicts(model, privacy):
-    options = {"clients": 3, "partition": "iid", "rounds": 15, **privacy}
-    if privacy:
-        options |= {"server_learning_rate": 0.1, "standardize": True}
-    result = train((X, Y), model=model, **options)
-    assert np.mean(sa.predict(result.folder, X).prediction == Y) > 0.8
-    if model is adapted:
-        (scaling,) = [m for m in result.model.submodules if hasattr(m, "adapt_mean")]
-        assert np.ravel(scaling.mean) == pytest.approx(X.mean(0), rel=1e-5)
+def test_an_adapted_layer_keeps_its_statistics(privacy):
+    options = {"server_optimizer": "adam", "server_learning_rate": 0.1, **privacy}
+    result = train((X, Y), model=adapted, clients=3, rounds=50, **options)
+    assert np.mean(sa.predict(result.folder, X).prediction == Y) > 0.85
+    assert np.ravel(result.model.layers[0].mean) == pytest.approx(X.mean(0), rel=1e-5)
 
 
 def test_a_loss_that_the_model_adds_on_its_weights_is_trained():
@@ -87,6 +77,7 @@ def test_a_loss_that_the_model_adds_on_its_weights_is_trained():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
+        (float64, "has float64 weights"),
         (two_inputs, "has 2 inputs"),
         (two_outputs, "has 2 outputs"),
         (with_a_loss_on_activations, "add_loss"),

@@ -65,6 +65,7 @@ class RowGradients:
         clip: The L2 norm that a row's gradient is clipped to.
         class_weights: What each class's clipped gradients are multiplied by, in
             proportion. Clipping would undo weights in the loss.
+        one_by_one: Take the rows' gradients in a loop, and not all at once.
     """
 
     keras_model_fn: KerasModelFn
@@ -72,6 +73,7 @@ class RowGradients:
     rate: float
     clip: float
     class_weights: Sequence[float] | None = None
+    one_by_one: bool = False
 
     def total(self, dataset: tf.data.Dataset, weights: ModelWeights) -> tf.Tensor:
         """Return the sum over a sample of rows, as one vector of integer steps."""
@@ -110,6 +112,8 @@ class RowGradients:
             flat = [tf.reshape(tf.convert_to_tensor(part), [-1]) for part in parts]
             return tf.concat([tf.cast(part, tf.float32) for part in flat], 0)
 
+        if self.one_by_one:
+            return tf.map_fn(gradient, (x, y), fn_output_signature=tf.float32)
         return tf.vectorized_map(gradient, (x, y), warn=False)
 
     def _clipped_sum(self, gradients: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -124,16 +128,21 @@ class RowGradients:
         return tf.reduce_sum(tf.cast(scaled, tf.int64), 0)
 
 
-def _check_rows_stay_apart(model: tf.keras.Model, features: tf.TensorSpec) -> None:
-    """Seeded draws go by a row's position, and a variable could remember a row."""
+def _prediction_ops(model: tf.keras.Model, features: tf.TensorSpec) -> dict[str, str]:
+    """Return each kind of op that the model predicts with, and the name of one."""
     predict = tf.function(lambda x: model(x, training=False))
     graph = predict.get_concrete_function(features).graph.as_graph_def()
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    for node in itertools.chain.from_iterable(bodies):
-        if _RANDOM_OR_WRITING.search(node.op):
+    return {node.op: node.name for node in itertools.chain.from_iterable(bodies)}
+
+
+def _check_rows_stay_apart(ops: Mapping[str, str]) -> None:
+    """Seeded draws go by a row's position, and a variable could remember a row."""
+    for op, name in ops.items():
+        if _RANDOM_OR_WRITING.search(op):
             raise InputError(
                 "The model draws random numbers or changes its state even when it "
-                f"predicts, in {node.name}. One row could then change another's "
+                f"predicts, in {name}. One row could then change another's "
                 "gradient, so ε cannot protect rows. Take that layer out."
             )
 
@@ -147,8 +156,12 @@ def build_dp_sgd(
     """Build the process. A client's data is all its rows, in batches of any size."""
     with tf.Graph().as_default():
         model = rows.keras_model_fn()
-        _check_rows_stay_apart(model, batch_spec["x"])
+        ops = _prediction_ops(model, batch_spec["x"])
         sample = ModelWeights.from_model(model)
+    _check_rows_stay_apart(ops)
+    # TensorFlow cannot vectorise the gradient of a recurrent layer.
+    if ops.keys() & {"While", "StatelessWhile"}:
+        rows = dataclasses.replace(rows, one_by_one=True)
     specs = [tf.TensorSpec(v.shape, v.dtype) for v in sample.trainable]
     constraints = [variable.constraint for variable in sample.trainable]
 

@@ -132,7 +132,7 @@ def _split(
 
     def split(reading: Reading) -> tuple[data.Examples, data.Examples]:
         return split_examples(
-            read(cast(Source, options.data), reading),
+            read(cast("Source", options.data), reading),
             _HELD_OUT,
             options.seed,
             fit_test=bool(options.privacy),
@@ -161,13 +161,13 @@ def _reading(options: Options) -> Reading:
 
 def _with_declared_rows(options: Options, fewest_whole_clients: float) -> Rows:
     declaration = protected.Declaration(
-        cast(Source | None, options.public),
+        cast("Source | None", options.public),
         options.public_share,
         options.seed,
         fewest_whole_clients,
     )
     found = protected.load_protected(
-        cast(Source, options.data), declaration, _reading(options)
+        cast("Source", options.data), declaration, _reading(options)
     )
     if options.public is not None:
         public = "the rows that were given as public"

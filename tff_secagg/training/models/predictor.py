@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow.python.framework.errors_impl import InaccessibleTensorError
 
 from tff_secagg.data import Examples
 from tff_secagg.data.checks import Array, some
@@ -198,8 +199,20 @@ class Predictor:
                     "activity_regularizer, which TFF cannot train. A "
                     "kernel_regularizer works."
                 )
-        with tf.Graph().as_default():
-            LocalModel(self.model_fn).trace_step()
+        for variable in self._sample.trainable_variables:
+            if variable.dtype != tf.float32:
+                raise InputError(
+                    f"{self._name} has {variable.dtype.name} weights, such as "
+                    f"{variable.name}, and TFF's optimizers need float32."
+                )
+        try:
+            with tf.Graph().as_default():
+                LocalModel(self.model_fn).trace_step()
+        except InaccessibleTensorError as error:
+            raise InputError(
+                f"{self._name} calls add_loss on an activation, which TFF cannot "
+                "train. A loss on weights works, as in add_loss(lambda: ...)."
+            ) from error
 
     def _adopt_input_shape(self) -> None:
         """Let a model take 8×8 images as 64 numbers, or as 8×8×1."""
