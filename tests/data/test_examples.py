@@ -41,3 +41,34 @@ def test_a_mapping_is_split_as_examples_are():
     for part, examples in zip(parts, expected, strict=True):
         np.testing.assert_equal(dict(part), dict(examples.arrays()))
     assert len(data.held_out_split({"a": np.arange(50) / 7})[1]["a"]) == 10
+
+
+def test_the_usual_draw_is_the_one_that_stored_runs_have():
+    examples = data.Examples(np.arange(20), np.arange(20) % 3, clients=[0, 1] * 10)
+    assert data.held_out_split(examples, seed=1)[1].x.tolist() == [3, 5, 10, 13]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_split_by_client_is_in_proportion_at_each(seed):
+    sizes = [100, 20, 5, 45, 1, 1, 2]
+    clients, labels = np.repeat([*"aabbcde"], sizes), np.repeat([0, 1] * 3 + [2], sizes)
+    examples = data.Examples(np.arange(174), labels, clients=clients)
+    train, test = data.held_out_split(examples, seed=seed, by_client=True)
+    assert sorted([*train.x, *test.x]) == list(range(174))
+    held = np.histogram(test.x, np.cumsum([0, *sizes]))[0]
+    assert np.abs(held - np.array(sizes) / 5).max() < 1
+    train = data.held_out_split(examples, 0.99, seed=seed, by_client=True)[0]
+    assert (set(train.clients), set(train.y)) == (set("abcde"), {0, 1, 2})
+
+
+def test_clients_of_equal_size_do_not_all_give_up_the_same_class():
+    rows = np.arange(2500)
+    examples = data.Examples(rows, rows % 5, clients=rows // 5)
+    test = data.held_out_split(examples, by_client=True)[1]
+    assert len(set(test.clients)) == len(test) == 500
+    assert np.bincount(test.y, minlength=5).min() > 70
+
+
+def test_a_split_by_client_needs_clients():
+    with pytest.raises(InputError, match="name their clients"):
+        data.held_out_split(data.Examples([1, 2], [0, 0]), by_client=True)

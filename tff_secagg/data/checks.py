@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ def aligned_arrays(
 
 def name_key(name: str) -> str:
     """Return a name as it is compared: case, spaces, _ and - make no difference."""
+    name = unicodedata.normalize("NFC", name)  # macOS writes accents apart.
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 

@@ -24,7 +24,7 @@ _LAST_CELL = re.compile(rb'dimension ref="(?:\w+:)?([A-Z]{1,3})(\d{1,9})"')
 
 
 def read_sheet(path: Path) -> tuple[str, list[str]]:
-    """Return the name of a workbook's one sheet, and its rows as lines of CSV.
+    """Say which sheet of a workbook has the table, and return it as lines of CSV.
 
     A sheet has titles, totals and numbers typed as text, just as a CSV file has. As
     CSV it is read by the same rules.
@@ -44,16 +44,21 @@ def read_sheet(path: Path) -> tuple[str, list[str]]:
     filled = [name for name, sheet in sheets.items() if not sheet.empty]
     if not filled:
         raise InputError(f"{path} is empty.")
-    if len(filled) > 1:
+    # Beside a table, a sheet with a single column holds notes.
+    tables = [name for name in filled if (sheets[name] != "").any().sum() > 1] or filled
+    if len(tables) > 1:
         raise InputError(
-            f"{path} has the sheets {some(map(repr, filled))}. Save each table as a "
+            f"{path} has the sheets {some(map(repr, tables))}. Save each table as a "
             "file of its own, or pass what `pandas.read_excel` reads of them."
         )
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for row in sheets[filled[0]].itertuples(index=False):
+    for row in sheets[tables[0]].itertuples(index=False):
         writer.writerow(map(_spelt, row))
-    return filled[0], text.getvalue().split("\n")
+    said = f"the sheet {tables[0]!r}"
+    if notes := [name for name in filled if name not in tables]:
+        said += f"; skipped, with one column: {some(map(repr, notes))}"
+    return said, text.getvalue().split("\n")
 
 
 def _spelt(cell: object) -> str:

@@ -120,4 +120,7 @@ def refuse_mixed_units(name: str, readers: Sequence[Columns]) -> None:
             f"{table.place(name, row)}: {table.cells(name)[row].strip()!r}"
             for table, row in list(first.values())[:2]
         )
-        raise InputError(f"{other} is not in the unit of {one}. Write both in one.")
+        raise InputError(
+            f"{other} is not in the unit of {one}. Write both in one, or name the "
+            "column in `categorical=` or `ignore=`."
+        )

@@ -99,7 +99,7 @@ def _describe(
     between = {**SEPARATORS, " ": "spaces"}.get(rows.separator, repr(rows.separator))
     notes = [f"Layout: {header}, {between} between cells, {encoding} text"]
     if sheet is not None:
-        notes = [f"Layout: {header} of the sheet {sheet!r}"]
+        notes = [f"Layout: {header} of {sheet}"]
     if head.titles:
         notes.append(f"Titles, skipped: row {some(row.number for row in head.titles)}")
     if not head.header.cells[0]:

@@ -34,28 +34,36 @@ def _number_pattern(mark: str) -> re.Pattern[str]:
 
 
 NUMBER = {mark: _number_pattern(mark) for mark in OTHER_MARK}
+_DIGIT = re.compile(r"\d")
 _LONGEST = 60  # Of a number with a unit. Longer text is not searched.
 _CURRENCY = r"[A-Z]{0,2}\$|[¢£¥\u20a0-\u20c0฿]|USD|EUR|GBP|CHF"
 _UNIT_BEFORE = re.compile(rf"(?P<head>[(+\-−–]?)\s*(?P<unit>{_CURRENCY}|%)\s*")
-_UNIT_AFTER = re.compile(
-    rf"\s*(?P<unit>{_CURRENCY}|%|[°º] ?[CF]?|[℃℉])(?P<tail>[)\-]?)$"
+_MEASURES = (
+    r"[°º] ?[CF]?|[℃℉]|[kmµμ]g|[kcmµμ]m|m[lL]|lbs?|oz|ft|mph|km/h|kWh?|kcal|mmHg|bpm"
+    r"|mg/d[lL]|mmol/[lL]|ms|min|years?|months?|weeks?|days?|hours?"
+    r"|(?<=\s)[gmlLsh]"  # Without the space, "5g" or "1s" may well be a code.
 )
+_UNIT_AFTER = re.compile(rf"\s*(?P<unit>{_CURRENCY}|%|{_MEASURES})(?P<tail>[)\-]?)$")
+_PLURAL = re.compile(r"(?<=\w\w)s$")  # "1 day" goes with "2 days", and "ms" stays.
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # To ASCII.
 # As accountants write it, and with the dash that word processors make of a hyphen.
 _NEGATIVE = re.compile(r"\(\s*(.+?)\s*\)|(.*\d)[\-−]|–(.+)")
 
 
 def without_unit(cell: str) -> tuple[str, str]:
     """Return a number in plain form, and its unit: "($5)" gives "-5" and "$"."""
-    if len(cell) > _LONGEST or (cell[:1].isdigit() and cell[-1].isdigit()):
+    is_bare = cell.isascii() and cell[:1].isdigit() and cell[-1].isdigit()
+    if is_bare or len(cell) > _LONGEST:
         return cell, ""
-    unit = ""
+    cell, unit = cell.translate(_FULL_WIDTH), ""
     if before := _UNIT_BEFORE.match(cell):
         cell, unit = before["head"] + cell[before.end() :], before["unit"]
     elif after := _UNIT_AFTER.search(cell):
         cell, unit = cell[: after.start()] + after["tail"], after["unit"]
     if negative := _NEGATIVE.fullmatch(cell):
         cell = "-" + "".join(negative.groups(""))
-    return cell, unicodedata.normalize("NFKC", unit.replace("º", "°").replace(" ", ""))
+    unit = unicodedata.normalize("NFKC", unit.replace("º", "°").replace(" ", ""))
+    return cell, _PLURAL.sub("", unit.lower())
 
 
 def is_plain_number(cell: str) -> bool:
@@ -66,7 +74,7 @@ def is_plain_number(cell: str) -> bool:
 
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number, with or without a unit."""
-    return is_plain_number(without_unit(cell.strip())[0])
+    return bool(_DIGIT.search(cell)) and is_plain_number(without_unit(cell.strip())[0])
 
 
 def parse_simple_numbers(cells: Array) -> ParsedColumn | None:
