@@ -117,6 +117,11 @@ def test_spaces_and_row_names_are_read(load, text):
     assert examples.x.tolist() == [[5, 1.5], [7, 2.5]]
 
 
+def test_a_blank_between_spaces_shifts_no_cell(load):
+    with pytest.raises(InputError, match="row 4: a cell is absent"):
+        load("label a b\nx 1 2\ny 3 4\nx   5 \n", ignore="b")
+
+
 def test_decimal_commas_without_quotes_are_no_row_names(load):
     with pytest.raises(InputError, match="a value under no header"):
         load("a,label\n1,5,x\n7,25,y\n3,5,x\n")

@@ -60,12 +60,20 @@ def read_lines(
         separator = layout.find_separator(lines)
     elif not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n':
         raise InputError(f"separator must be one character, not {separator!r}.")
+    is_aligned = separator == " " and reading.separator is None
+    if is_aligned:
+        lines[:] = map(str.rstrip, lines)
     rows = FileRows.of_lines(source, lines, separator)
     head = layout.find_head(rows, reading.header)
     notes = _describe(rows, head, encoding, sheet)
     rectangle = rows.rectangle(head.header, head.data[0].number)
     lines.clear()
     del rows
+    if is_aligned and rectangle.cut_short:
+        raise InputError(
+            f"{source}, row {min(rectangle.cut_short.values())}: a cell is absent, and "
+            "spaces do not show which. Write NA for a gap."
+        )
 
     names = head.header.cells
     reader = _Reader(rectangle, {name: at for at, name in enumerate(names) if name})
