@@ -13,6 +13,7 @@ import pytest
 
 from tff_secagg import data
 from tff_secagg.cli import main, train
+from tff_secagg.experiments.store.upgrades import EARLIER_READING
 from tff_secagg.training import examples, job, run
 from tff_secagg.training.options import resolve
 from tff_secagg.training.options.option import Option
@@ -45,7 +46,8 @@ def completed(monkeypatch):
 
 def test_defaults_are_those_that_the_first_release_recorded(completed):
     recorded = json.loads((FIXTURES / "run-v1" / "run.json").read_text())["settings"]
-    args = completed("--noise-multiplier", 0.5, "--public-share", 0.3, "--seed", 5)
+    private = "--noise-multiplier", 0.5, "--privacy-unit", "client"
+    args = completed(*private, "--public-share", 0.3, "--seed", 5)
     args["seed"] = completed()["seed"]
     shared = recorded.keys() & args.keys()
     assert len(shared) == 30
@@ -103,8 +105,10 @@ def test_an_older_run_gets_the_arrays_that_it_began_with(tmp_path, column, mark)
     digest = examples.digest(data.held_out_split(began))
     given = resolve.from_given({"data": tmp_path / "a.tsv"})
     options = resolve.with_defaults(given, is_resumed=False)
-    stored = SimpleNamespace(settings={"data_sha256": digest}, notes={})
-    rows = examples.load(options, stored)
+    stored = SimpleNamespace(
+        settings={"data_sha256": digest}, notes={EARLIER_READING: True}
+    )
+    rows = examples.load(options, stored, 0)
     assert examples.digest((rows.train, rows.test)) == digest
 
 

@@ -23,7 +23,10 @@ from tff_secagg.data.client_data import Partition
 
 pytestmark = pytest.mark.slow
 
-NOISED_COLUMNS = ["test_accuracy", "test_loss", "clipping_norm", "noise_stddev"]
+NOISED_COLUMNS = (
+    r"^test_(accuracy|balanced_accuracy|auc|loss)|^clipping_norm|^noise_std"
+)
+NOISED_LINES = "Held-out accuracy", "Balanced accuracy", "AUC", "volunteer-"
 VICTIM = 20  # Protected under each declaration below, before and after its change.
 
 
@@ -60,7 +63,8 @@ def with_another_label(table):
 @pytest.fixture
 def train(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    patients(60, seed=1).to_csv("public.csv", index=False)
+    public = patients(60, seed=1).replace("^patient", "volunteer", regex=True)
+    public.to_csv("public.csv", index=False)
     partitions, make = [], Partition.__init__
 
     def recording(self, arrays, rows):
@@ -93,16 +97,17 @@ def published(run, printed):
         if path.is_file() and not path.is_relative_to(run / "secret")
     }
     history = pd.read_csv(io.BytesIO(files["metrics.csv"]), dtype=str)
-    files["metrics.csv"] = history.drop(columns=NOISED_COLUMNS).to_csv()
+    noised = history.filter(regex=NOISED_COLUMNS).columns
+    files["metrics.csv"] = history.drop(columns=noised).to_csv()
     with zipfile.ZipFile(io.BytesIO(files["model.keras"])) as model:
         dates = [(member.filename, member.date_time) for member in model.infolist()]
         texts = model.read("config.json"), model.read("metadata.json")
         files["model.keras"] = dates, texts
-    lines = [line for line in printed.splitlines() if "Held-out accuracy" not in line]
+    lines = [line for line in printed.splitlines() if not line.startswith(NOISED_LINES)]
     return files | {"printed": lines}
 
 
-BY_CLIENT = "--client patient --public-share 0.3"
+BY_CLIENT = "--privacy-unit client --client patient --public-share 0.3"
 BY_ROW = "--ignore patient --public-share 0.3"
 
 
@@ -114,6 +119,7 @@ BY_ROW = "--ignore patient --public-share 0.3"
         ("--client patient --public public.csv --privacy distributed", with_an_outlier),
         (f"{BY_CLIENT} --privacy correlated --cohort 4", with_an_outlier),
         (BY_ROW, with_another_label),
+        (f"{BY_ROW} --privacy-unit client", with_another_label),
         (f"{BY_ROW} --partition dirichlet", without_a_row),
         ("--ignore patient --public public.csv --partition shards", without_a_row),
     ],

@@ -27,6 +27,14 @@ FIXTURES = Path(__file__).parent / "fixtures"
 FIRST_COHORTS = [[0, 2, 4, 5], [0, 1, 3, 7], [2, 4, 6, 7]]
 
 
+def assert_begins_with(history, stored):
+    """The later rounds have scores that the stored ones lack."""
+    pd.testing.assert_frame_equal(history[:2][stored.columns], stored)
+    added = history.drop(columns=stored.columns)
+    assert added.columns.str.startswith("test_").all()
+    assert added[:2].isna().all(axis=None)
+
+
 @pytest.fixture
 def resume(tmp_path, monkeypatch):
     cohorts, sample = [], sampler.sample_clients
@@ -41,7 +49,7 @@ def resume(tmp_path, monkeypatch):
         assert main(["train", "--resume", *map(str, flags)]) == 0
         assert json.loads((out / "run.json").read_text())["version"] == 4
         history = sa.load_history(out, secret=True)
-        pd.testing.assert_frame_equal(history[:2], sa.load_history(FIXTURES / name))
+        assert_begins_with(history, sa.load_history(FIXTURES / name))
         return history, cohorts
 
     monkeypatch.setattr(sampler, "sample_clients", recording)
@@ -122,7 +130,7 @@ def test_a_private_run_of_the_fourth_version_resumes(tmp_path):
     assert main(["train", "--resume", *map(str, flags)]) == 0
     history = sa.load_history(out, secret=True)
     stored = sa.load_history(FIXTURES / "run-v4-correlated", secret=True)
-    pd.testing.assert_frame_equal(history[:2], stored)
+    assert_begins_with(history, stored)
     assert history.epsilon.iloc[-1] == pytest.approx(8, rel=1e-3)
 
 

@@ -105,7 +105,7 @@ def test_raw_columns_that_stall_clipping_are_noted_and_can_be_standardized(
     assert train(*flags, "--standardize", "--out", tmp_path / "scaled") == 0
     assert "was clipped or zeroed" not in capsys.readouterr().out
 
-    rows, _ = sa.data.held_out_split(sa.data.load(TABLE))
+    rows, _ = sa.data.held_out_split(sa.data.load(TABLE), by_client=True)
     model = sa.load_model(tmp_path / "scaled")
     scaled = model.layers[0](rows.x).numpy()
     np.testing.assert_allclose([scaled.mean(0), scaled.std(0) - 1], 0, atol=1e-3)
@@ -122,7 +122,7 @@ def test_a_stored_run_of_the_first_format_opens_and_resumes(tmp_path, capsys):
 
     assert train("--out", out, "--resume", "--data", TABLE, "--rounds", 3) == 0
     history = sa.load_history(out, secret=True)
-    pd.testing.assert_frame_equal(history[:2], stored)
+    pd.testing.assert_frame_equal(history[:2].dropna(axis=1, how="all"), stored)
     epsilon = sa.private_mean(0.5, 100).epsilon(3, 1e-5)
     assert history.epsilon.iloc[-1] == pytest.approx(epsilon)
     assert f"ε = {epsilon:.4g} at δ = 1e-05" in capsys.readouterr().out
@@ -265,10 +265,10 @@ def test_the_command_leaves_warnings_and_logs_as_they_were(tmp_path, capsys):
     assert "robust_mean, with zeroing by an adaptive norm" in capsys.readouterr().out
 
 
-def test_a_second_data_file_is_refused(capsys):
+def test_a_second_label_is_refused(capsys):
     with pytest.raises(SystemExit):
-        train("--data", "a.csv", "--data", "b.csv")
-    assert "--data: it was given twice" in capsys.readouterr().err
+        train("--data", "a.csv", "--label", "age", "--label", "outcome")
+    assert "--label: it was given twice" in capsys.readouterr().err
 
 
 def test_a_model_that_gives_nan_gets_no_accuracy(tmp_path, capsys):

@@ -16,7 +16,7 @@ def train(out, flags):
     return main(["train", "--data", str(TABLE), "--out", str(out), *flags.split()])
 
 
-DEALT = "--partition iid --public-share 0.3 --seed 5"
+DEALT = "--privacy-unit client --partition iid --public-share 0.3 --seed 5"
 
 
 def test_a_sampled_run_says_against_whom_and_scales_by_public_rows(tmp_path, capsys):
@@ -71,10 +71,11 @@ def test_the_digits_need_no_declaration(tmp_path, capsys):
         ("--privacy correlated --zero 3", "cannot go with --zero"),
         ("--privacy distributed --sampling-rate 0.5", "goes with --privacy central"),
         ("", "with --public, or declare a share of this data public"),
-        (f"--public {TABLE}", "nothing is protected"),
+        (f"--public {TABLE}", "names the data itself, so nothing of"),
         ("--public nowhere.csv", "nowhere.csv does not exist"),
         ("--public a.csv --public-share 0.2", "--public cannot go with"),
-        ("--public-share 0.0001", "would make 0 of the 5 clients public"),
+        ("--public-share 0.0001", "would make 0 of the 100 rows public"),
+        ("--public-share 1e-4 --privacy-unit client", "0 of the 5 clients public"),
         ("--cohort 3 --sampling-rate 0.5", "--cohort cannot go"),
     ],
 )

@@ -13,6 +13,7 @@ from tff_secagg import cli, data
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.processes.local import ModelWeights
 from tff_secagg.training.models.predictor import Predictor
+from tff_secagg.training.options.resolve import from_given
 
 pytestmark = pytest.mark.slow
 
@@ -80,10 +81,12 @@ def test_a_single_logit_that_starts_at_zero_is_no_probability(tmp_path):
         "def model(): return k.Sequential([k.layers.Dense(1, None, True, 'zeros')])\n"
     )
     rows = data.Examples(np.float32([[0.2], [-3]]), [1, 0])
-    model = Predictor(f"{tmp_path}/mine.py", rows, 0, False)
+    model = Predictor(from_given({"model": tmp_path / "mine.py", "seed": 0}), rows)
     weights = ModelWeights([np.ones((1, 1), "f"), [0.0]], [])
     loss = np.mean(np.log1p(np.exp([-0.2, -3])))
-    assert model.evaluate(weights, rows) == {"accuracy": 1, "loss": pytest.approx(loss)}
+    found = model.predict(weights, rows.x, rows.y)
+    assert list(found.predicted) == [1, 0]
+    assert found.losses.mean() == pytest.approx(loss)
 
 
 def test_a_private_run_saves_nothing_fitted_to_training_rows(train, visits, tmp_path):
@@ -136,5 +139,7 @@ def test_a_lambda_layer_in_a_copied_model_finds_its_file_s_names(tmp_path):
         "model = tf.keras.Sequential([tf.keras.Input([1]), scaled, layers.Dense(2)])\n"
     )
     rows = data.Examples(np.float32([[1], [2]]), [0, 1])
-    model = Predictor(f"{tmp_path}/mine.py", rows, 0, False).build()
+    model = Predictor(
+        from_given({"model": tmp_path / "mine.py", "seed": 0}), rows
+    ).build()
     assert model.layers[0](rows.x).numpy().tolist() == [[2], [4]]

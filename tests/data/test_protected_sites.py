@@ -173,3 +173,13 @@ A = site(0)
 def test_refusals(source, public, message):
     with pytest.raises(InputError, match=message):
         load_protected(source, Declaration(public, None, 0), Reading())
+
+
+def test_a_word_among_a_site_s_numbered_labels_is_refused():
+    x = np.arange(40.0)[:, None]
+    sites = {
+        "a": (x, ["01", "02"] * 19 + ["01", "ill"]),
+        "b": (x, ["ill", "well"] * 20),
+    }
+    with pytest.raises(InputError, match="mix words and numbers"):
+        load_protected(sites, BY_ROWS, Reading(task="classification"))

@@ -119,6 +119,10 @@ def refuse_measurements(
         )
 
 
+def mixes_words_and_numbers(labels: Collection[str]) -> bool:
+    return len({bool(_NUMBER.fullmatch(label)) for label in labels}) > 1
+
+
 def refuse_words_beside_numbers(sites: Mapping[str, Collection[str]]) -> None:
     """Refuse sites of which one has only numbers as labels, and another only words."""
     first: dict[bool, str] = {}

@@ -12,7 +12,12 @@ from tff_secagg.data.checks import Array
 from tff_secagg.data.examples import Examples
 from tff_secagg.data.formats import leaf
 from tff_secagg.data.formats.arrays import DIVIDED
-from tff_secagg.data.labels import class_positions, client_names, encode_labels
+from tff_secagg.data.labels import (
+    class_positions,
+    client_names,
+    encode_labels,
+    mixes_words_and_numbers,
+)
 from tff_secagg.data.loaders import read_parts, refuse_idle_options
 from tff_secagg.data.protected_rows import (
     NO_PUBLIC_ROWS,
@@ -32,6 +37,12 @@ def load_protected_arrays(
     if public_parts is None or not public_parts.paths:
         refuse_idle_options(parts, reading)
     whole = read_parts(parts, reading)
+    if parts.sites is not None and mixes_words_and_numbers(whole.classes):
+        # One protected word would decide whether its site's "01" is the class "1".
+        raise InputError(
+            f"The labels of {parts.name} mix words and numbers. In a private run, give "
+            "sites' arrays only one of the two."
+        )
     is_test = np.zeros(len(whole), bool)
     if whole.held_out is not None:
         is_test = whole.held_out.astype(bool)

@@ -75,11 +75,13 @@ def _default_zero(options: "Options") -> Norm:
     return {"quantile": 0.98}
 
 
-def _default_learning_rate(options: "Options") -> float | None:
+def _default_learning_rate(options: "Options", data: DataFacts) -> float | None:
     if options.vertical:
         return None  # Vertical runs store none, and `vertical.py` has their own.
     if options.task == "regression":
         return 0.01
+    if data.is_tabular and not options.is_private:
+        return 0.05
     return 0.1
 
 
@@ -311,8 +313,8 @@ class Options:
         most=limits.EPOCHS, default_from_data=lambda o, data: 1,
         rules=[_HORIZONTAL, _FED_AVG, _NO_LOCAL_STEPS])]
     learning_rate: Annotated[float | None, Option(
-        "default: 0.1; 0.01 if vertical or regression", positive, "R",
-        default=_default_learning_rate, rules=[_FED_AVG])]
+        "default: 0.1; 0.05 for a table; 0.01 if vertical or regression", positive, "R",
+        default_from_data=_default_learning_rate, rules=[_FED_AVG])]
     weight_decay: Annotated[float | None, Option(
         "of the built-in model (default: 10 / rows for a table, else 0)",
         values.size, "L", default_from_data=_default_weight_decay,
