@@ -155,7 +155,15 @@ def constant_clients(sizes_and_labels):
 def test_steps_weights_and_the_proximal_term_do_what_numpy_does(options, shares, gains):
     labels = [1, 0, 0]
     data = constant_clients(zip([60, 10, 30], labels, strict=True))
-    result = train(data, model=linear, rounds=1, local_steps=3, batch_size=5, **options)
+    result = train(
+        data,
+        model=linear,
+        rounds=1,
+        local_steps=3,
+        learning_rate=0.1,
+        batch_size=5,
+        **options,
+    )
     ends = []
     for label, gain in zip(labels, gains, strict=True):
         w = 0.0  # The kernel and the bias stay equal.
@@ -178,6 +186,18 @@ def test_a_keras_model_gives_its_weights_and_is_left_as_it_was():
     with pytest.raises(sa.InputError, match="`model=` again"):
         train(data, out="run", resume=True)
     assert len(train(data, model=model, out="run", resume=True, rounds=2).history) == 2
+
+
+def test_the_server_s_optimizer_may_be_one_of_tff_s():
+    options = {"label": "outcome", "rounds": 2}
+    adam = tff.learning.optimizers.build_adam
+    named = train(sites(), server_optimizer="adam", server_learning_rate=0.3, **options)
+    own = train(sites(), server_optimizer=adam(0.3), out="run", **options)
+    assert np.array_equal(weights(own), weights(named))
+    with pytest.raises(sa.InputError, match="`server_optimizer=` again"):
+        train(sites(), out="run", resume=True)
+    with pytest.raises(sa.InputError, match="learning_rate was"):
+        train(sites(), server_optimizer=adam(0.1), out="run", resume=True)
 
 
 def test_a_sweep_runs_it_quietly_and_resumes_it(capsys):

@@ -33,9 +33,9 @@ def train(data: Source | None = None, **options: object) -> ExperimentResult:
         **options: The command's flags, with ``_`` for ``-``: ``label="outcome"``,
             ``rounds=20``, ``protocol="pairwise"``, ``baselines=True``. None stands for
             the default. ``model`` may also be a Keras model, whose weights training
-            starts from, or a function that builds one. ``public`` may be any data, and
-            ``class_weights`` a mapping. ``quiet=True`` prints nothing, and is the
-            default in a sweep.
+            starts from, or a function that builds one. ``public`` may be any data,
+            ``class_weights`` a mapping, and ``server_optimizer`` one of TFF's.
+            ``quiet=True`` prints nothing, and is the default in a sweep.
 
     Returns:
         The history with its scores, the model, the run's ``folder`` and any ε.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow_federated as tff
 
+from tff_secagg.processes.checks import check_optimizer
 from tff_secagg.training.options.table import Options
 
 
@@ -12,6 +13,9 @@ def client_optimizer(options: Options) -> tff.learning.optimizers.Optimizer:
 
 
 def server_optimizer(options: Options) -> tff.learning.optimizers.Optimizer:
+    if not isinstance(options.server_optimizer, str):
+        check_optimizer("server_optimizer", options.server_optimizer)
+        return options.server_optimizer
     if options.server_optimizer == "adam":
         return tff.learning.optimizers.build_adam(options.server_learning_rate)
     if options.server_optimizer == "sgd":

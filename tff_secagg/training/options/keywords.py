@@ -76,7 +76,7 @@ def _unknown(keyword: str, known: list[str]) -> InputError:
 
 
 def _checked(name: str, entry: Option[Options], value: object) -> object:
-    if entry.takes_objects:
+    if entry.takes_objects and not isinstance(value, str):
         return value
     if entry.parse is None:
         return checks.flag(name, value) or None

@@ -110,11 +110,7 @@ def settings_of(options: Options, stored: Manifest | None) -> dict[str, object]:
 
 def notes_of(options: Options) -> dict[str, object]:
     """Return the other options that a resumed run takes up."""
-    notes = _stored_as("note", options)
-    for name, entry in entries().items():
-        if entry.takes_objects and not _is_paths(notes[name]):
-            notes[name] = _IN_MEMORY
-    return notes
+    return _stored_as("note", options)
 
 
 def _unsettled(is_resumed: bool) -> dict[str, Option[Options]]:
@@ -146,11 +142,13 @@ def _with(options: Options, values: Mapping[str, object]) -> Options:
 
 
 def _stored_as(kind: str, options: Options) -> dict[str, object]:
-    return {
-        name: getattr(options, name)
-        for name, entry in entries().items()
-        if entry.stored_as == kind
-    }
+    stored = {}
+    for name, entry in entries().items():
+        if entry.stored_as == kind:
+            stored[name] = getattr(options, name)
+            if entry.takes_objects and not _is_text(stored[name]):
+                stored[name] = _IN_MEMORY
+    return stored
 
 
 def _with_whole_paths(source: object) -> object:
@@ -164,7 +162,8 @@ def _with_whole_paths(source: object) -> object:
     return source
 
 
-def _is_paths(source: object) -> bool:
+def _is_text(source: object) -> bool:
+    """Tell whether JSON keeps it as it is, as it does a path or sites' paths."""
     if isinstance(source, dict):
         source = [*source, *source.values()]
     if isinstance(source, list):

@@ -85,6 +85,14 @@ def _default_learning_rate(options: "Options", data: DataFacts) -> float | None:
     return 0.1
 
 
+def _default_server_learning_rate(options: "Options", data: DataFacts) -> float:
+    if options.protects_rows and data.is_tabular:
+        return 0.005
+    if options.server_optimizer == "adam":
+        return 0.01
+    return 1.0
+
+
 def _default_rounds(options: "Options") -> int:
     if options.vertical:
         return 30
@@ -151,6 +159,10 @@ _OWN_MODEL = Rule(
 _BUILT_IN_MODEL = Rule(
     lambda o: o.model is None,
     "{} is for the built-in model. Give your own a kernel_regularizer.",
+)
+_NAMED_OPTIMIZER = Rule(
+    lambda o: isinstance(o.server_optimizer, str),
+    "An optimizer of your own has its rate already, so leave {} out.",
 )
 _NO_LOCAL_STEPS = Rule(lambda o: not o.local_steps, "--local-steps cannot go with {}.")
 _CLASSES = Rule(lambda o: o.task != "regression", "Regression has no classes for {}.")
@@ -329,17 +341,17 @@ class Options:
         "in the mean", str.lower, choices=["num_examples", "uniform"],
         default="num_examples", rules=[_HORIZONTAL, _WEIGHTED],
         in_older_runs="num_examples")]
-    server_optimizer: Annotated[str | None, Option(
+    server_optimizer: Annotated[object, Option(
         "FedAvgM (the default), FedAvg or FedAdam", str,
-        choices=["momentum", "sgd", "adam"],
+        choices=["momentum", "sgd", "adam"], takes_objects=True,
         default=lambda o: "adam" if o.protects_rows else "momentum",
         rules=[_HORIZONTAL,
                _for_rows(lambda o: o.server_optimizer in (None, "adam"),
                          "any {} but adam")])]
     server_learning_rate: Annotated[float | None, Option(
-        "default: 1, or 0.01 for adam", positive, "R",
-        default=lambda o: 0.01 if o.server_optimizer == "adam" else 1.0,
-        rules=[_HORIZONTAL])]
+        "default: 1; 0.01 for adam; 0.005 if ε protects a table's rows", positive, "R",
+        default_from_data=_default_server_learning_rate,
+        rules=[_HORIZONTAL, _NAMED_OPTIMIZER])]
     faults: Annotated[Sequence[str] | None, Option(
         "the first clients multiply their updates by these, such as nan,1e6",
         values.factors, "F,F,...", single=True, rules=[_HORIZONTAL, _FED_AVG])]
