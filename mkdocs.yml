@@ -43,6 +43,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Installing: install.md
+      - Sites: sites.md
       - Command line: cli.md
       - Data: data.md
       - Experiments: experiments.md
