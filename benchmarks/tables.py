@@ -1,4 +1,4 @@
-"""`train`'s defaults beside logistic regression: `python -m benchmarks.tables [PATH ...]`.
+"""`train` beside logistic regression: `python -m benchmarks.tables [PATH ...]`.
 
 It uses the tables that ship with scikit-learn, and any tables or folders of sites that
 are named. Their labels must be in a column called label, target or class.

@@ -134,6 +134,16 @@ def test_a_private_run_of_the_fourth_version_resumes(tmp_path):
     assert history.epsilon.iloc[-1] == pytest.approx(8, rel=1e-3)
 
 
+def test_a_run_that_protects_rows_resumes(tmp_path):
+    """It had `--public-share 0.3 --noise-multiplier 2`."""
+    out = shutil.copytree(FIXTURES / "run-v4-rows", tmp_path / "run")
+    data = FIXTURES / "sites.csv"
+    result = sa.train(data, out=out, resume=True, rounds=5, quiet=True)
+    assert_begins_with(result.history, sa.load_history(FIXTURES / "run-v4-rows"))
+    spent = sa.private_mean(2, 99).epsilon(5, 1e-5, sampling_rate=0.2)
+    assert result.epsilon == pytest.approx(spent)
+
+
 def test_a_run_on_a_table_with_categories_and_gaps_goes_on_as_it_began(tmp_path):
     out = shutil.copytree(FIXTURES / "run-v2-table", tmp_path / "run")
     flags = ["--data", FIXTURES / "wards.csv", "--out", out, "--rounds", 5]
