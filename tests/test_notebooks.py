@@ -21,9 +21,9 @@ LARGEST_FILE = 300_000
 CLAIMS = {
     "01-quick-start.ipynb": """
 assert sa.audit(stock.next).leaks and not sa.audit(secure.next).leaks
-ends = [history.test_accuracy.iloc[-1] for history in (stock_run, secure_run)]
+ends = [history.test_accuracy.iloc[-1] for history in (plain_run, secure_run)]
 assert min(ends) > 0.9 and np.ptp(ends) < 0.02, ends
-assert stock_run.contributors.equals(secure_run.contributors)
+assert plain_run.contributors.equals(secure_run.contributors)
 assert secure_run.contributors.min() < 15
 """,
     "02-what-the-server-sees.ipynb": """
@@ -91,11 +91,24 @@ assert round(rows.upload_bytes.Threshold / rows.upload_bytes.Additive) == 5, row
 assert rows.late_a_round.Additive < rows.late_a_round[["Threshold", "Verified"]].min()
 assert table.simulated_seconds.between(15, 20).all() and not table.aborted.any()
 """,
+    "09-across-sites.ipynb": """
+assert (by_site.federated - by_site.pooled).abs().max() < 0.01, by_site
+gain = by_site.federated - by_site.alone
+assert gain[["city", "screening"]].max() < 0 < gain[["referral", "village"]].min(), gain
+assert 0.01 < last.test_alone_accuracy - last.test_accuracy < 0.03
+assert found.prediction.tolist() == new.diagnosis.tolist()
+assert "one row" in str(private.privacy)
+assert np.allclose(budgets.epsilon, budgets.index, rtol=0.01), budgets
+assert budgets.test_accuracy.loc[4] > 0.88, budgets
+assert budgets.test_loss.loc[0.1] > budgets.test_loss.loc[4], budgets
+""",
 }
-# A study takes minutes, so the test runs this after its cell tagged "parameters".
+# A sweep takes long, so the test runs this after the cell tagged "parameters".
 SHORTENED = {
+    "03-faulty-clients-and-few-bits.ipynb": "BITS = [3, 6]",
     "07-attackers.ipynb": "SEEDS, ROUNDS = 1, 4",
     "08-a-study.ipynb": "SEEDS, ROUNDS, BITS, DEADLINES = 1, 2, [16], {'15 s': 15}",
+    "09-across-sites.ipynb": "SEEDS, EPSILONS = 1, [0.1, 4]",
 }
 # TFF's C++ worker exists only for x86-64, so no notebook may start it.
 NO_WORKER = """
