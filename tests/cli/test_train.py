@@ -151,7 +151,7 @@ def test_a_dask_cluster_gives_the_same_model(tmp_path):
 )
 def test_distributed_noise_meets_a_target_epsilon(tmp_path, capsys, protocol, scope):
     flags = ["--privacy", "distributed", "--epsilon", 5, "--rounds", 2, "--clip", 0.5]
-    flags += ["--public-share", 0.3]
+    flags += ["--public-share", 0.3, "--privacy-unit", "client"]
     assert (
         train("--data", TABLE, "--out", tmp_path, "--protocol", protocol, *flags) == 0
     )

@@ -22,7 +22,7 @@ def load(tmp_path):
         paths = tmp_path / "protected.csv", tmp_path / "public.csv"
         for path, content in zip(paths, (protected, public), strict=True):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        declaration = Declaration(None if share else paths[1], share, 0)
+        declaration = Declaration(None if share else paths[1], share)
         return load_protected(paths[0], declaration, Reading(**reading))
 
     return load
@@ -88,13 +88,13 @@ def test_arrays_take_their_classes_from_their_test_part(tmp_path):
     np.savez(
         tmp_path / "a.npz", x_train=x, y_train=["ant", "dog", "cat", "dog"], **parts
     )
-    found = load_protected(tmp_path / "a.npz", Declaration(None, None, 0), Reading())
+    found = load_protected(tmp_path / "a.npz", Declaration(None, None), Reading())
     assert found.protected.classes == found.public.classes == ("cat", "dog")
     assert (found.protected.y.tolist(), found.left_out) == ([1, 0, 1], 1)
 
     np.savez(tmp_path / "b.npz", x=x, y=[0, 1, 0, 1])
     with pytest.raises(sa.InputError, match="needs public ones"):
-        load_protected(tmp_path / "b.npz", Declaration(None, None, 0), Reading())
+        load_protected(tmp_path / "b.npz", Declaration(None, None), Reading())
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -160,7 +160,7 @@ def test_leaf_s_protected_users_show_in_nothing_public(tmp_path):
             (tmp_path / part).mkdir(exist_ok=True)
             content = {"users": list(data), "user_data": data}
             (tmp_path / part / "all.json").write_text(json.dumps(content))
-        found = load_protected(tmp_path, Declaration(None, 0.3, 0), Reading())
+        found = load_protected(tmp_path, Declaration(None, 0.3), Reading())
         return found.client_ids, found.public.classes, found.public.x.tolist()
 
     usual = [[5]], [True]

@@ -9,7 +9,7 @@ import pytest
 from tff_secagg import InputError, data
 from tff_secagg.data.protected import Declaration, Reading, load_protected
 
-BY_ROWS = Declaration(None, 0.3, 0, math.inf)
+BY_ROWS = Declaration(None, 0.3, math.inf)
 READING = Reading(missing=["unknown", -9])
 
 
@@ -67,19 +67,19 @@ def assert_one_row_apart(smaller, larger):
 @pytest.mark.parametrize(
     "row",
     [
-        (123456.5, 7, "spy", "ill"),
+        (123456.3, 7, "spy", "ill"),
         (None, "unknown", None, "well"),
-        (1.5, "($6)", "COOK", "ill"),
-        (1.5, -9, "cook", "ill"),
-        (1.5, 4, "cook", "rare"),
-        (1.5, 3, "cook", None),
+        (1.3, "($6)", "COOK", "ill"),
+        (1.3, -9, "cook", "ill"),
+        (1.3, 4, "cook", "rare"),
+        (1.3, 3, "cook", None),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*kept apart")
 def test_an_added_row_changes_nothing_else(tmp_path, form, public, row):
     sites = {name: site(seed) for seed, name in enumerate("abc")}
-    # Under this seed, none of the added rows is drawn.
-    declaration = Declaration(public, None if public is not None else 0.3, 3, math.inf)
+    # The added rows were chosen so that none of them is drawn.
+    declaration = Declaration(public, None if public is not None else 0.3, math.inf)
     before = load_protected(form(sites, tmp_path), declaration, READING)
     for name, own in sites.items():
         added = pd.DataFrame([row], columns=own.columns, dtype=object)
@@ -105,11 +105,11 @@ def test_whole_clients_are_drawn_only_among_enough(arrays):
     sites = {f"site {n}": site(n, rows=6) for n in range(20)}
     if arrays:
         sites = {name: (one["dose"], one["label"]) for name, one in sites.items()}
-    whole = load_protected(sites, Declaration(None, 0.3, 0, 20), Reading())
+    whole = load_protected(sites, Declaration(None, 0.3, 20), Reading())
     assert whole.whole_clients
     assert whole.public.clients is None
     assert len(whole.public) == 6 * (20 - len(whole.client_ids)) > 0
-    by_rows = load_protected(sites, Declaration(None, 0.3, 0, 21), Reading())
+    by_rows = load_protected(sites, Declaration(None, 0.3, 21), Reading())
     assert not by_rows.whole_clients
     assert by_rows.client_ids == list(sites)
     names = [*by_rows.public.clients, *by_rows.protected.clients]
@@ -133,7 +133,7 @@ def test_a_client_whose_rows_are_all_drawn_is_still_listed():
     ],
 )
 def test_public_data_keeps_the_clients_that_it_names(public, clients):
-    frame, declaration = site(0).assign(ward="w"), Declaration(public, None, 0)
+    frame, declaration = site(0).assign(ward="w"), Declaration(public, None)
     found = load_protected(frame, declaration, Reading(client="ward"))
     assert np.asarray(found.public.clients).tolist() == clients
     assert found.client_ids == ["w"]
@@ -144,7 +144,7 @@ def test_public_arrays_need_not_name_clients(tmp_path):
     np.savez(tmp_path / "data.npz", **arrays, ward=[*"ww"])
     for more, clients in ({}, None), ({"ward": [*"uv"]}, [*"uv"]):
         np.savez(tmp_path / "public.npz", **arrays, **more)
-        declaration = Declaration(tmp_path / "public.npz", None, 0)
+        declaration = Declaration(tmp_path / "public.npz", None)
         found = load_protected(
             tmp_path / "data.npz", declaration, Reading(client="ward")
         )
@@ -172,7 +172,7 @@ A = site(0)
 )
 def test_refusals(source, public, message):
     with pytest.raises(InputError, match=message):
-        load_protected(source, Declaration(public, None, 0), Reading())
+        load_protected(source, Declaration(public, None), Reading())
 
 
 def test_a_word_among_a_site_s_numbered_labels_is_refused():

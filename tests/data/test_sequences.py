@@ -74,7 +74,7 @@ def test_one_hot_rows_are_not_taken_for_sequences():
 def test_a_protected_id_adds_no_class():
     y = Y.copy()
     y[0, 0] = 99
-    found = load_protected((X, y), Declaration((X[:9], Y[:9]), None, 0), Reading())
+    found = load_protected((X, y), Declaration((X[:9], Y[:9]), None), Reading())
     assert found.protected.classes == tuple("01234567")
     assert found.left_out == 1
     assert sorted(found.protected.y.tolist()) == sorted(Y[1:].tolist())
@@ -82,7 +82,7 @@ def test_a_protected_id_adds_no_class():
 
 def test_a_protected_row_cannot_turn_one_hot_labels_into_sequences():
     x, y = np.arange(40.0), np.eye(2, dtype=int)[np.arange(40) % 2]
-    declaration = Declaration(None, 0.3, 0)
+    declaration = Declaration(None, 0.3)
     row = int(load_protected((x, y), declaration, Reading()).protected.x[0, 0])
     y[row] = 2
     with pytest.raises(InputError, match="public labels are all 0 or 1"):

@@ -114,7 +114,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module):
         ("a.sav", b"$FL2@(#) IBM\0", "an SPSS file"),
         ("a.txt", b"% Iris\n\n@RELATION iris\n@DATA\n1,x\n", "an ARFF file"),
         ("a.csv", pickle.dumps([1]), "a pickle.*could run code"),
-        ("a.pkl.gz", gzip.compress(pickle.dumps([1])), "a pickle"),
+        ("a.pkl.gz", gzip.compress(pickle.dumps([1]), mtime=0), "a pickle"),
         ("a.sas7bdat", b"\0\0", "a SAS file"),
         ("a.xls", b"<html><table>", "HTML or XML"),
         ("a.npy", b"\x93NUMPY", "one NumPy array"),

@@ -5,10 +5,12 @@ import types
 
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
+from tests.training.sites import sites
 
 pytestmark = pytest.mark.slow
 
@@ -53,12 +55,57 @@ def two_outputs():
     return tf.keras.Model(x, [layers.Dense(2)(x), layers.Dense(1)(x)])
 
 
-@pytest.mark.parametrize("privacy", [{}, {"epsilon": 50, "public_share": 0.3}])
-def test_an_adapted_layer_keeps_its_statistics(privacy):
-    options = {"server_optimizer": "adam", "server_learning_rate": 0.1, **privacy}
+def test_an_adapted_layer_keeps_its_statistics():
+    options = {"server_optimizer": "adam", "server_learning_rate": 0.1}
     result = train((X, Y), model=adapted, clients=3, rounds=50, **options)
     assert np.mean(sa.predict(result.folder, X).prediction == Y) > 0.85
     assert np.ravel(result.model.layers[0].mean) == pytest.approx(X.mean(0), rel=1e-5)
+
+
+@pytest.mark.parametrize("unit", ["row", "client"])
+def test_a_private_run_takes_only_statistics_that_are_given_as_public(unit):
+    options = {"epsilon": 8, "public_share": 0.3, "privacy_unit": unit, "rounds": 1}
+    with pytest.raises(sa.InputError, match=r"adapted to data.*standardize"):
+        train((X, Y), model=adapted, **options)
+
+    def given():
+        scale = layers.Normalization(mean=1.0, variance=4.0)
+        return tf.keras.Sequential([tf.keras.Input([3]), scale, layers.Dense(2)])
+
+    result = train((X, Y), model=given, **options)
+    assert "the given model, with its first weights" in result.privacy.public
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "softmax", None])
+def test_probabilities_are_the_softmax_of_the_logits_in_any_company(activation):
+    def model():
+        last = layers.Dense(2, activation, kernel_initializer="zeros")
+        return tf.keras.Sequential([tf.keras.Input([3]), last])
+
+    x = (X - X.mean(0)) / X.std(0)
+    result = train((x, Y), model=model, clients=3, rounds=5)
+    kernel, bias = result.model.get_weights()
+    expected = scipy.special.softmax(x @ kernel + bias, axis=1)
+    for rows in slice(None), slice(1):
+        found = sa.predict(result.folder, x[rows]).filter(like="probability")
+        assert found.to_numpy() == pytest.approx(expected[rows], abs=1e-4)
+    _, test = sa.data.held_out_split(sa.data.load((x, Y)), seed=0)
+    chances = scipy.special.softmax(test.x @ kernel + bias, axis=1)
+    loss = -np.log(chances[np.arange(len(test)), test.y]).mean()
+    assert result.history.test_loss.iloc[-1] == pytest.approx(loss, rel=1e-3)
+
+
+def test_a_model_is_told_what_a_table_s_features_are(capsys):
+    def taking(width):
+        return tf.keras.Sequential([tf.keras.Input([width]), layers.Dense(2)])
+
+    options = {"label": "outcome", "rounds": 1}
+    with pytest.raises(sa.InputError, match="'age is missing', 'ward=a'"):
+        sa.train(sites(), model=taking(2), **options)
+    sa.train(sites(), model=taking(4), **options)
+    assert "unscaled, and 'age' reaches" in capsys.readouterr().out
+    sa.train(sites(), model=taking(4), standardize=True, **options)
+    assert "unscaled" not in capsys.readouterr().out
 
 
 def test_a_loss_that_the_model_adds_on_its_weights_is_trained():

@@ -13,7 +13,7 @@ import tff_secagg as sa
 from tests.training.sites import sites
 from tff_secagg.cli import main
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*saw 'new'")]
 
 FIXTURES = Path(__file__).parent.parent / "cli" / "fixtures"
 train = functools.partial(sa.train, quiet=True, rounds=3)
@@ -32,13 +32,42 @@ def run(tmp_path_factory):
 
 
 def test_rows_keep_their_index_and_meet_the_training_rows_preprocessing(run):
-    found = sa.predict(run.folder, NEW)
+    with pytest.warns(UserWarning, match="never saw 'new' in 'ward'"):
+        found = sa.predict(run.folder, NEW)
     assert list(found.index) == [7, 3, 5]
     assert list(found.prediction[:2]) == ["ill", "well"]
     x = sa.data.Preprocessing.read(run.folder / "preprocessing.json").apply(NEW)
     chances = found[["probability_ill", "probability_well"]].to_numpy()
     assert chances == pytest.approx(run.model(x).numpy())
     pd.testing.assert_frame_equal(sa.predict(run, NEW), found)
+
+
+@pytest.mark.parametrize("empty", [[0], [1], [0, 1]])
+@pytest.mark.parametrize("name", ["new.csv", "new.tsv", "new.xlsx", "spaced.csv"])
+def test_a_row_of_gaps_displaces_no_other(run, empty, name):
+    table = NEW.reset_index(drop=True)
+    table.loc[empty] = np.nan
+    if name == "new.xlsx":
+        table.to_excel(name, index=False)
+    else:
+        separator = "\t" if name == "new.tsv" else ","
+        ending = "\n\n" if name == "spaced.csv" else "\n"
+        table.to_csv(name, index=False, sep=separator, lineterminator=ending)
+    pd.testing.assert_frame_equal(sa.predict(run, name), sa.predict(run, table))
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-8", "utf-16"])
+def test_a_file_that_is_not_unicode_has_the_run_s_encoding(encoding):
+    table = pd.DataFrame({"smoker": ["да", "нет"] * 40, "label": ["ill", "well"] * 40})
+    table.to_csv("old.csv", index=False, encoding="cp1251")
+    table.to_csv("new.csv", index=False, encoding=encoding)
+    result = train("old.csv", encoding="cp1251", clients=3, partition="iid")
+    assert list(sa.predict(result.folder, "new.csv").prediction) == list(table.label)
+
+
+def test_swapped_arguments_are_named(run):
+    with pytest.raises(sa.InputError, match="folder first, not a DataFrame"):
+        sa.predict(NEW, run.folder)
 
 
 def test_the_command_writes_each_site_s_rows_and_replaces_no_file(run, capsys):

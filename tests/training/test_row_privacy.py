@@ -67,10 +67,7 @@ def with_clients(count):
         (with_clients(50), {}, "client"),
         (with_clients(50), {"privacy_unit": "row"}, "row"),
         (with_clients(20), {"privacy_unit": "client"}, "client"),
-        (with_clients(20), {"privacy": "distributed"}, "client"),
-        (with_clients(20), {"sampling_rate": 0.5}, "client"),
-        (with_clients(20), {"epochs": 2}, "client"),
-        (with_clients(20), {"clip": {"quantile": 0.5}}, "client"),
+        (with_clients(50), {"epochs": 2}, "client"),
     ],
 )
 def test_the_unit_decides_whether_whole_clients_become_public(data, options, unit):
@@ -78,6 +75,52 @@ def test_the_unit_decides_whether_whole_clients_become_public(data, options, uni
     assert found.options.privacy_unit == unit
     assert found.rows.declared.whole_clients == (unit == "client")
     assert found.options.rounds == {"row": 100, "client": 50}[unit]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"privacy": "distributed"},
+        {"sampling_rate": 0.5},
+        {"batch_size": 32},
+        {"clip": {"quantile": 0.5}},
+    ],
+    ids=str,
+)
+def test_an_option_of_fed_avg_selects_clients_but_gives_none_of_a_few_away(options):
+    with pytest.raises(sa.InputError, match="whole ones of the data's 20"):
+        prepared(with_clients(20), **options)
+    found = prepared(with_clients(20), public=sites(), public_share=None, **options)
+    assert found.options.privacy_unit == "client"
+
+
+@pytest.mark.parametrize("clients", [3, 50])
+def test_every_seed_makes_the_same_rows_public(clients):
+    first, *others = (prepared(with_clients(clients), seed=n).rows for n in range(3))
+    assert all(np.array_equal(first.test.x, rows.test.x) for rows in others)
+
+
+def test_a_site_whose_labels_are_spelt_otherwise_is_not_left_out():
+    tables = sites()
+    tables["west"]["outcome"] = tables["west"].outcome.str[0]
+    with pytest.raises(sa.InputError, match="protected rows of 'west'"):
+        prepared(tables, public=sites(seed=1), public_share=None)
+
+
+def test_other_files_are_not_passed_off_as_covered(tmp_path, capsys):
+    sa.train(sites(), label="outcome", rounds=1, out="run", quiet=True)
+    options = {**PRIVATE, "rounds": 1, "out": "run", "overwrite": True}
+    plot = tmp_path / "run" / "plot.png"
+    plot.touch()
+    with pytest.raises(sa.InputError, match=r"without privacy, and plot\.png"):
+        sa.train(sites(), **options)
+    assert len(sa.load_history("run")) == 1
+    plot.unlink()
+    sa.train(sites(), **options)
+    assert capsys.readouterr().out.endswith("published without its secret/\n")
+    plot.touch()
+    sa.train(sites(), **options)
+    assert capsys.readouterr().out.endswith("without its secret/, plot.png\n")
 
 
 @pytest.mark.parametrize(

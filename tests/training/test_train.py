@@ -238,6 +238,14 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(options, message, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_run_is_not_stored_among_its_sites(tmp_path):
+    for name, table in sites().items():
+        table.to_csv(f"{name}.csv", index=False)
+    with pytest.raises(sa.InputError, match="is the data"):
+        sa.train(tmp_path, label="outcome", out=".")
+    assert len(list(tmp_path.iterdir())) == 3
+
+
 def test_values_are_stored_as_the_flags_store_them():
     options = {"ignore": "ward", "faults": [np.nan], "clip_quantile": np.float32(0.5)}
     result = train(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 
@@ -139,9 +138,8 @@ def refuse_idle_options(parts: Parts, reading: Reading) -> None:
     if all(isinstance(part.content, tuple) for part in parts.parts):
         reading.refuse("The labels of a pair are its y", "label")
     if all(isinstance(part.content, Examples) for part in parts.parts):
-        options = [field.name for field in dataclasses.fields(Reading)]
-        options.remove("task")  # It may say what the examples say.
-        options.remove("earlier_rules")
+        # `task` may say what the examples say.
+        options = *COLUMN_OPTIONS, *TABLE_OPTIONS, "decimal"
         reading.refuse("Examples have been read already", *options)
     elif not parts.are_tables:
         reading.refuse(f"{parts.name} has no columns", *COLUMN_OPTIONS, *TABLE_OPTIONS)

@@ -162,7 +162,11 @@ class Preprocessing:
             InputError: A column is absent, or holds text where it had numbers.
         """
         reading = Reading(
-            header=header, separator=separator, encoding=encoding, missing=missing
+            header=header,
+            separator=separator,
+            encoding=encoding,
+            missing=missing,
+            keeps_empty_rows=True,
         )
         if isinstance(table, pd.DataFrame):
             reading.refuse("A DataFrame is no file", *LAYOUT_OPTIONS)
@@ -173,9 +177,10 @@ class Preprocessing:
         else:
             kind = type(table).__name__
             raise InputError(f"Expected a path or a DataFrame, not {kind}.")
-        return self._apply(cells, decimal)
+        return self._encode(self._read(cells, decimal))
 
-    def _apply(self, cells: Table, decimal: str | None) -> Array:
+    def _read(self, cells: Table, decimal: str | None) -> dict[str, Array]:
+        """Return a new table's columns, as `_encode` takes them."""
         reader = Columns(cells)
         found = {c.name: cells.find(c.name, "its own name") for c in self._columns}
         numeric = [found[name] for name in self._numeric]
@@ -188,7 +193,16 @@ class Preprocessing:
                 raw[name] = numbers[there]
             else:
                 raw[name] = categories(there, [cells])
-        return self._encode(raw)
+        return raw
+
+    def _new_categories(self, raw: Mapping[str, Array]) -> dict[str, list[str]]:
+        """Return the values that the fitted rows lacked, by column."""
+        found = {
+            column.name: sorted(set(raw[column.name]) - {"", *column.categories})
+            for column in self._columns
+            if isinstance(column, _Categories)
+        }
+        return {name: values for name, values in found.items() if values}
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save it as JSON."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ NO_PUBLIC_ROWS = (
     "file of such rows with `public=`, or declare a share of this data public, as with "
     "`public_share=0.2`."
 )
+_FEWEST_ROWS_OF_A_SITE = 20  # A smaller client may by chance have only rare classes.
 
 
 class Draw(NamedTuple):
@@ -43,14 +45,12 @@ class Declaration(NamedTuple):
     Attributes:
         public: Data that is all public.
         share: The share of the data that is public.
-        seed: Fixes the draw of that share.
         fewest_whole_clients: If the data names at least so many clients, the share is
             drawn as whole clients. Otherwise it is drawn row by row.
     """
 
     public: Source | None
     share: float | None
-    seed: int
     fewest_whole_clients: float = 0
 
     def draw(
@@ -77,13 +77,13 @@ class Declaration(NamedTuple):
 
     def _drawn(self, keys: row_draws.Keys, what: str) -> Array:
         assert self.share is not None
-        public = row_draws.uniform(self.seed, "public", keys) < self.share
+        # Were it a run's own seed, a study's runs would give away most rows in turn.
+        public = row_draws.uniform(0, "public", keys) < self.share
         # Each is drawn on its own, so among a few, far more may be than was meant.
         if not public.any() or public.all() or public.mean() > 2 * self.share:
             raise InputError(
                 f"`public_share={self.share:g}` would make {public.sum():,} of the "
-                f"{len(public):,} {what} public. Change it or the seed, or give "
-                "`public=`."
+                f"{len(public):,} {what} public. Change it, or give `public=`."
             )
         return public
 
@@ -137,9 +137,22 @@ class ProtectedData:
         names = None
         if clients is not None:
             names = sorted({*clients, *(client_ids or ())}, key=natural_order)
+            _refuse_lost_clients(clients, usable)
             clients = clients[kept]
         protected = dataclasses.replace(
             public, x=x[kept], y=y[kept], clients=clients
         )._with(public.preprocessing, public.summary)
         left_out = int(np.count_nonzero(~usable))
         return cls(protected, public, names, left_out, whole_clients)
+
+
+def _refuse_lost_clients(clients: Array, usable: Array) -> None:
+    """Refuse to train without a whole site, as when it spells its labels otherwise."""
+    served = set(clients[usable])
+    for name, count in collections.Counter(clients[~usable]).items():
+        if count >= _FEWEST_ROWS_OF_A_SITE and name not in served:
+            raise InputError(
+                f"None of the protected rows of {str(name)!r} has a label that a "
+                "public row has. Spell the labels alike, or declare rows of each class "
+                "public."
+            )

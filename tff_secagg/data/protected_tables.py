@@ -142,7 +142,8 @@ def _encode(
     if reading.decimal is None:
         marks = list(_decimal_marks(tables, public_stack, numeric))
     marked = list(zip(tables, marks, strict=True))
-    x = np.concatenate([preprocessing._apply(table, mark) for table, mark in marked])
+    raws = (preprocessing._read(table, mark) for table, mark in marked)
+    x = np.concatenate([preprocessing._encode(raw) for raw in raws])
     if not public.classes:
         targets = [Columns(table).numbers([label], mark) for table, mark in marked]
         y = np.concatenate([found[label] for found in targets])

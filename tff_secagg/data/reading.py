@@ -21,6 +21,8 @@ class Reading:
     Attributes:
         earlier_rules: Read as the release did that stored a run. A run knows its data
             by a digest of the arrays, so it resumes only if they come out the same.
+        code_page: The encoding of a file that would otherwise pass for Windows-1252.
+        keeps_empty_rows: Whether a row of empty cells between others counts.
     """
 
     label: str | None = None
@@ -35,6 +37,8 @@ class Reading:
     encoding: str | None = None
     missing: Sequence[str] = ()
     earlier_rules: bool = False
+    code_page: str | None = None
+    keeps_empty_rows: bool = False
 
     def __post_init__(self) -> None:
         if self.task is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -96,8 +98,16 @@ def _as_table(part: Part, preprocessing: Preprocessing, reading: Reading) -> Arr
             f"{part.name} is not a table, and the model was trained on one. Give a "
             f"file or a DataFrame with the columns {some(map(repr, names), 20)}."
         )
+    reading = dataclasses.replace(reading, keeps_empty_rows=True)
     table = open_table(part.name, content, reading, preprocessing._categorical)
-    return preprocessing._apply(table, reading.decimal)
+    raw = preprocessing._read(table, reading.decimal)
+    for name, values in preprocessing._new_categories(raw).items():
+        warnings.warn(
+            f"{part.name}: the model never saw {some(map(repr, values))} in {name!r}, "
+            "and takes such cells for none of its categories.",
+            stacklevel=4,
+        )
+    return preprocessing._encode(raw)
 
 
 def _as_arrays(part: Part, reading: Reading) -> Array:

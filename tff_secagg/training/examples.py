@@ -163,7 +163,6 @@ def _with_declared_rows(options: Options, fewest_whole_clients: float) -> Rows:
     declaration = protected.Declaration(
         cast("Source | None", options.public),
         options.public_share,
-        options.seed,
         fewest_whole_clients,
     )
     found = protected.load_protected(
@@ -175,9 +174,7 @@ def _with_declared_rows(options: Options, fewest_whole_clients: float) -> Rows:
         whole = "rows"
         if found.whole_clients:
             whole = "clients, with all their rows"
-        public = (
-            f"a share of {options.public_share:g} of the {whole}, drawn by the seed"
-        )
+        public = f"a share of {options.public_share:g} of the {whole}"
     else:
         public = "the data's own test part"
     summary = _describe(found.public, private=bool(options.privacy))

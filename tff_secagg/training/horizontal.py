@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+import numpy as np
 import tensorflow_federated as tff
 
 import tff_secagg as sa
@@ -16,6 +17,7 @@ from tff_secagg.processes.dp_sgd import RowGradients, build_dp_sgd
 from tff_secagg.training import clients, privacy
 from tff_secagg.training.baselines import baseline_scores
 from tff_secagg.training.job import Job
+from tff_secagg.training.models.objective import OUTPUTS, name_of_outputs
 from tff_secagg.training.models.optimizers import client_optimizer, server_optimizer
 from tff_secagg.training.models.predictor import Predictor
 from tff_secagg.training.options.option import required
@@ -26,6 +28,7 @@ from tff_secagg.training.setup import Setup
 # DP-SGD holds the gradients of a batch's sampled rows at once: about this many values.
 _GRADIENT_VALUES = 2**21
 _MOST_ROWS_AT_ONCE = 2**14
+_LARGE_INPUT = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,12 @@ def set_up(job: Job) -> Setup:
     """Build the process, and the data of each round."""
     options, rows = job.options, job.rows
     model = Predictor(options, rows.fitted_to)
+    if model.is_adapted and options.is_private and job.stored is None:
+        raise sa.InputError(
+            "The model has a layer that was adapted to data, whose exact statistics a "
+            "private run would give away. Use --standardize, which reads only public "
+            "rows, or give the layer public figures as its arguments."
+        )
     train = dataclasses.replace(rows.train, x=model.shaped(rows.train.x))
     partition = clients.partition(job, train)
     build = _dp_sgd if options.protects_rows else _fed_avg
@@ -57,6 +66,8 @@ def set_up(job: Job) -> Setup:
 
     size = len(partition.client_ids)
     lines = [_describe(job, model, size), *algorithm.remarks]
+    if not model.scales_its_input:
+        lines += _remarks_on_scale(rows.fitted_to)
     if scorer.has_too_many_sites:
         lines.append(f"There are no scores by site for over {MOST_SITES} sites.")
     return Setup(
@@ -68,7 +79,7 @@ def set_up(job: Job) -> Setup:
         description="\n".join(lines),
         keras_model_fn=model.build,
         settings={"layers": model.outline},
-        notes=algorithm.notes,
+        notes={**algorithm.notes, OUTPUTS: name_of_outputs(model.objective)},
         aggregator=_describe_robust_mean(options),
     )
 
@@ -154,6 +165,18 @@ def _describe(job: Job, model: Predictor, size: int) -> str:
     if model.takes_bytes:
         text += " The model's Embedding gets the bytes undivided."
     return text
+
+
+def _remarks_on_scale(table: data.Examples) -> list[str]:
+    if table.columns is None:
+        return []
+    largest = np.abs(table.x).max(0)
+    if largest.max() <= _LARGE_INPUT:
+        return []
+    return [
+        f"The model gets the columns unscaled, and {table.columns[largest.argmax()]!r} "
+        f"reaches {largest.max():g}. Most models then learn little: add --standardize."
+    ]
 
 
 def _describe_robust_mean(options: Options) -> str:

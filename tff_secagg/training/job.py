@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import tff_secagg as sa
 from tff_secagg.bridge import extras
+from tff_secagg.data.checks import some
 from tff_secagg.errors import InputError, SecAggError
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.manifest import MODEL, PREPROCESSING, Manifest
@@ -70,6 +72,7 @@ def prepare(given: Mapping[str, object], say: Callable[[str], None]) -> Job:
     is_resumed = stored is not None
     _check_extras(asked)
     options = resolve.with_defaults(asked, is_resumed=is_resumed)
+    _check_other_files(options)
     network, attack = simulation.network(options), simulation.attack(options)
     rows = examples.load(options, stored, _fewest_whole_clients(asked))
     if rows.summary:
@@ -98,9 +101,7 @@ def _fewest_whole_clients(asked: Options) -> float:
     """Return from how many clients up a public share is drawn as whole clients."""
     if asked.protects_rows:
         return math.inf
-    if not asked.is_private:
-        return FEWEST_PROTECTED_CLIENTS
-    if asked.privacy_unit == "client" or resolve.only_for_clients(asked):
+    if asked.is_private and asked.privacy_unit == "client":
         return 0
     return FEWEST_PROTECTED_CLIENTS
 
@@ -110,6 +111,13 @@ def _default_privacy_unit(
 ) -> str:
     clients, declared = rows.facts.named_clients, rows.declared
     if name := resolve.only_for_clients(asked):
+        if asked.public_share and clients and declared and not declared.whole_clients:
+            raise InputError(
+                f"{flag_of(name)} is for an ε that protects whole clients, and then "
+                f"--public-share gives away whole ones of the data's {clients}. Leave "
+                f"{flag_of(name)} out to protect each row, or give "
+                "--privacy-unit client."
+            )
         say(f"ε protects whole clients, as {flag_of(name)} was given for them.")
         return "client"
     if clients >= FEWEST_PROTECTED_CLIENTS or (declared and declared.whole_clients):
@@ -132,6 +140,13 @@ def _open_folder(options: Options) -> tuple[Options, Manifest | None]:
     options = dataclasses.replace(options, out=folder.path)
     if is_in_sweep(folder.path) and not options.overwrite:
         options = dataclasses.replace(options, resume=True)
+    if (
+        isinstance(options.data, str)
+        and folder.path.resolve() == Path(options.data).resolve()
+    ):
+        raise InputError(
+            f"{folder.path} is the data. Give the run a folder of its own."
+        )
     folder.check_usable(resume=bool(options.resume), overwrite=bool(options.overwrite))
     if not options.resume or (stored := folder.manifest()) is None:
         return options, None
@@ -139,6 +154,20 @@ def _open_folder(options: Options) -> tuple[Options, Manifest | None]:
         raise InputError(f"{folder.path} was begun by run_experiment; use that again.")
     folder.latest_checkpoint()  # It raises if the checkpoints cannot be resumed.
     return resolve.resumed(options, stored), stored
+
+
+def _check_other_files(options: Options) -> None:
+    """Keep an ordinary run's plots and predictions out of a private run's folder."""
+    if not (options.is_private and options.overwrite and options.out):
+        return
+    folder = RunFolder(options.out)
+    replaced = folder.manifest()
+    if replaced and not replaced.private and (others := folder.other_files()):
+        raise InputError(
+            f"{folder.path} holds a run without privacy, and {some(others)} would stay "
+            "in the private run's folder, where ε covers everything. Move them, or "
+            "choose another folder."
+        )
 
 
 def _check_extras(options: Options) -> None:

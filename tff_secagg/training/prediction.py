@@ -56,7 +56,7 @@ def predict(
         header: As for `data.load`. If the run's files had none, these have none.
         separator: As for `data.load`.
         decimal: As for `data.load`.
-        encoding: As for `data.load`.
+        encoding: As for `data.load`. A file that is not Unicode has the run's.
         custom_objects: Your own layer classes, as for `load_model`.
 
     Returns:
@@ -82,6 +82,10 @@ def predict(
         if folder.folder is None:
             raise InputError("This result has no folder, so it is not one of train's.")
         model, folder = folder.model, folder.folder
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(
+            f"predict takes the run's folder first, not a {type(folder).__name__}."
+        )
     path = Path(folder).expanduser()
     stored = _manifest(path)
     preprocessing = _preprocessing(path, stored)
@@ -91,7 +95,7 @@ def predict(
     x, index = load_features(data, preprocessing, _as_in_run(reading, stored, data))
     if model is None:
         model = load_model(path, custom_objects=custom_objects)
-    return _predictions(model, x, index, stored.notes["classes"])
+    return _predictions(model, x, index, stored)
 
 
 def _manifest(path: Path) -> Manifest:
@@ -125,24 +129,33 @@ def _as_in_run(reading: Reading, stored: Manifest, data: object) -> Reading:
     is_file = isinstance(first, str | os.PathLike)
     if is_file and reading.header is None and stored.notes.get("header") is False:
         reading = dataclasses.replace(reading, header=False)
-    return dataclasses.replace(reading, missing=stored.settings.get("missing", ()))
+    return dataclasses.replace(
+        reading,
+        missing=stored.settings.get("missing", ()),
+        code_page=stored.notes.get("encoding"),
+    )
 
 
 def _predictions(
-    model: tf.keras.Model, x: Array, index: pd.Index, classes: Sequence[str]
+    model: tf.keras.Model, x: Array, index: pd.Index, stored: Manifest
 ) -> pd.DataFrame:
     from tff_secagg.bridge.process_wide import keras_back_to_eager
-    from tff_secagg.training.models.objective import objective_of, outputs_of
+    from tff_secagg.training.models import objective
 
+    classes = stored.notes["classes"]
     keras_back_to_eager()
     x = _as_input(model, x)
-    outputs = np.concatenate([part for _, part in outputs_of(model, x)])
+    outputs = np.concatenate([part for _, part in objective.outputs_of(model, x)])
     if np.isnan(outputs).any():
         row = index[np.isnan(outputs).reshape(len(x), -1).any(1)][0]
         raise InputError(f"The model gives NaN, first for the row at {row}.")
     if not classes:
         return pd.DataFrame({"prediction": outputs.ravel()}, index)
-    probabilities = objective_of(model, x[:32]).probabilities(outputs)
+    if objective.OUTPUTS in stored.notes:
+        classifier = objective.CLASSIFIERS[stored.notes[objective.OUTPUTS]]
+    else:  # Earlier releases did not record it.
+        classifier = objective.objective_of(model, x[:32])
+    probabilities = classifier.probabilities(outputs)
     # A model may have more outputs than there are classes.
     probabilities = probabilities[..., : len(classes)]
     if probabilities.ndim == 3:

@@ -62,7 +62,7 @@ def run(job: Job, say: Callable[[str], None]) -> sa.ExperimentResult:
             notes={**resolve.notes_of(options), **job.rows.notes, **setup.notes},
             release_managers=_release_managers(options, out),
             progress=not options.quiet,
-            public=job.rows.public,
+            public=_public(job),
         )
         folder = RunFolder(out)
         with folder.locked(resume=True, overwrite=False):
@@ -73,6 +73,13 @@ def run(job: Job, say: Callable[[str], None]) -> sa.ExperimentResult:
         # The summary evaluates the model, which needs the simulation.
         say(summarize(options, setup, result, protocol, out))
     return result
+
+
+def _public(job: Job) -> str | None:
+    """Return what a private run's statement names as having no protection."""
+    if job.rows.public is None or job.options.model is None:
+        return job.rows.public
+    return f"{job.rows.public}; the given model, with its first weights"
 
 
 def _set_up(job: Job) -> Setup:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tff_secagg.errors import SecAggError
+from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.secret import SECRET
 from tff_secagg.support.text_tables import text_table
 from tff_secagg.training.options.table import Options
@@ -101,7 +102,8 @@ def summarize(
     saved = str(out)
     if result.privacy:
         shown.append(str(result.privacy))
-        saved += f", which may be published without its {SECRET}/"
+        uncovered = ", ".join([f"{SECRET}/", *RunFolder(out).other_files()])
+        saved += f", which may be published without its {uncovered}"
     shown.append(f"{'Saved in:':19}{saved}")
     return "\n".join(shown)
 

@@ -40,6 +40,8 @@ _PANDAS = tuple(int(part) for part in pd.__version__.split(".")[:2])
 def read_file(path: Path, reading: Reading, as_text: Collection[str] = ()) -> Table:
     """Read a file of text. The columns in ``as_text`` are not read as floats."""
     text, encoding = read_text(path, reading.encoding)
+    if reading.code_page and not reading.encoding and encoding == "cp1252":
+        text, encoding = read_text(path, reading.code_page)
     lines = text.split("\n")
     del text  # Each copy of a large file is dropped as soon as the next one is made.
     return read_lines(str(path), lines, reading, as_text, encoding=encoding)
@@ -66,7 +68,8 @@ def read_lines(
     rows = FileRows.of_lines(source, lines, separator)
     head = layout.find_head(rows, reading.header)
     notes = _describe(rows, head, encoding, sheet)
-    rectangle = rows.rectangle(head.header, head.data[0].number)
+    first = head.data[0].number
+    rectangle = rows.rectangle(head.header, first, reading.keeps_empty_rows)
     lines.clear()
     del rows
     if is_aligned and rectangle.cut_short:

@@ -120,8 +120,10 @@ class FileRows:
         except csv.Error:
             raise _overlong_cell(self.source, numbers[reader.line_num - 1]) from None
 
-    def rectangle(self, header: Row, first: int) -> Rectangle:
+    def rectangle(self, header: Row, first: int, keeps_empty: bool) -> Rectangle:
         """Return the rows of data, which begin at the row numbered ``first``."""
+        while keeps_empty and first > 1 and not any(self.cut([first - 1])):
+            first -= 1
         names, texts = header.cells, self.texts[first - 1 :]
         # A first column without a name numbers the rows, as pandas and R write it.
         unnamed = [position for position in range(1, len(names)) if not names[position]]
@@ -142,6 +144,12 @@ class FileRows:
                 cut_short.setdefault(name, row.number)
             texts[row.number - first] = _quoted(row.cells, len(names), separator)
             kept[row.number - first] = True
+        if keeps_empty and kept.any():
+            # As in pandas, a blank line is no row. Those at the end displace no other.
+            for position in np.flatnonzero(~kept[: np.flatnonzero(kept)[-1]]):
+                if texts[position].strip(" "):
+                    texts[position] = _quoted([], len(names), separator)
+                    kept[position] = True
         if values > MAX_VALUES:
             raise InputError(
                 f"{self.source} is over the limit of {MAX_VALUES:,} cells."

@@ -92,6 +92,13 @@ class RunFolder:
         if os.path.lexists(path) and path not in self._listed_files():
             raise _not_ours(path)
 
+    def other_files(self) -> list[str]:
+        """Return the names in the folder that no run wrote, apart from hidden ones."""
+        own = {_LOCK, _CHECKPOINTS, SECRET, VALUES, ERROR}
+        for path in *self._listed_files(), *self._run_files():
+            own.add(path.relative_to(self.path).parts[0])
+        return sorted({path.name for path in self.path.glob("[!.]*")} - own)
+
     def claim(self, name: str) -> None:
         """List a file as the run's own."""
         stored = read_manifest(self.path / MANIFEST)

@@ -43,6 +43,26 @@ class Classes:
 
 
 @dataclasses.dataclass(frozen=True)
+class Sigmoids(Classes):
+    """A sigmoid for each class. Keras's loss trains the logits that went into them."""
+
+    logits: bool = True
+
+    def probabilities(self, outputs: Array) -> Array:
+        return Classes(logits=True).probabilities(_logits_of(outputs))
+
+    def predictions(self, y: Array, outputs: Array) -> Predictions:
+        return Classes(logits=True).predictions(y, _logits_of(outputs))
+
+
+def _logits_of(sigmoids: Array) -> Array:
+    limits = np.finfo(sigmoids.dtype)
+    return np.asarray(
+        scipy.special.logit(sigmoids.clip(limits.tiny, 1 - limits.epsneg))
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class Binary:
     """One logit or probability, for the second of two classes."""
 
@@ -128,6 +148,14 @@ class _ClassWeighted(tf.keras.losses.Loss):  # type: ignore[misc]
 
 
 Objective = Classes | Binary | Target
+OUTPUTS = "outputs"  # The note of a run that holds one of the names below.
+CLASSIFIERS: dict[str, Classes | Binary] = {
+    "logits": Classes(logits=True),
+    "probabilities": Classes(logits=False),
+    "sigmoids": Sigmoids(),
+    "one logit": Binary(logits=True),
+    "one probability": Binary(logits=False),
+}
 
 
 def weighted_loss(
@@ -139,24 +167,42 @@ def weighted_loss(
     return _ClassWeighted(objective, class_weights)
 
 
+def name_of_outputs(objective: Objective) -> str:
+    """Return the word by which a run's notes record what its model gives."""
+    names = {classifier: name for name, classifier in CLASSIFIERS.items()}
+    return "number" if isinstance(objective, Target) else names[objective]
+
+
 def objective_of(classifier: tf.keras.Model, x: Array) -> Classes | Binary:
     """Tell from its outputs whether a model gives logits or probabilities."""
-    outputs = np.asarray(classifier(x))
-    if outputs.shape[1:] in ((), (1,)):
-        return Binary(logits=not _stays_within_unit(classifier, x))
-    are_probabilities = outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, 1e-3)
-    return Classes(logits=not are_probabilities)
+    outputs = classifier(x)
+    if tuple(outputs.shape[1:]) in ((), (1,)):
+        return Binary(logits=not _always(_within_unit, classifier, x))
+    if _always(_sum_to_one, classifier, x):
+        return Classes(logits=False)
+    if hasattr(outputs, "_keras_logits"):  # Keras's sigmoid leaves it for the losses.
+        return Sigmoids()
+    return Classes(logits=True)
 
 
-def _stays_within_unit(model: tf.keras.Model, x: Array) -> bool:
-    """Logits may lie in [0, 1] by chance, but not under large random weights."""
+def _within_unit(outputs: Array) -> bool:
+    return not ((outputs < 0).any() or (outputs > 1).any())
+
+
+def _sum_to_one(outputs: Array) -> bool:
+    return _within_unit(outputs) and not (np.abs(outputs.sum(-1) - 1) > 0.01).any()
+
+
+def _always(holds: Callable[[Array], bool], model: tf.keras.Model, x: Array) -> bool:
+    """Logits may pass by chance, but not under large random weights as well."""
+    if not holds(np.asarray(model(x))):
+        return False
     random, weights = np.random.default_rng(0), model.get_weights()
     try:
         for _ in range(16):
             for variable in model.trainable_variables:
                 variable.assign(random.normal(0, 3, variable.shape))
-            outputs = np.asarray(model(x))
-            if (outputs < 0).any() or (outputs > 1).any():
+            if not holds(np.asarray(model(x))):
                 return False
         return True
     finally:

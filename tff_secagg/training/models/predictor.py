@@ -50,6 +50,7 @@ class Predictor:
         self._label_shape = train.y.shape[1:]
         self.class_weights = _class_weights(options, train)
         self.input_shape = train.x.shape[1:]
+        self._columns = train.columns
         self.takes_bytes = False
         if source is None:
             self._build = _built_in(train, options.weight_decay or 0)
@@ -58,7 +59,9 @@ class Predictor:
         try:
             self._sample = self.build()
             self._adopt_input_shape()
-            if _is_adapted(self._sample):  # `adapt` cannot run in TFF's graphs.
+            self.is_adapted = _is_adapted(self._sample)
+            self.scales_its_input = standardize or _scales_its_input(self._sample)
+            if self.is_adapted:  # `adapt` cannot run in TFF's graphs.
                 self._build = copier(self._sample)
             if starts_with_embedding(self._sample):
                 self._take_ids(train, standardize)
@@ -222,15 +225,24 @@ class Predictor:
         if None in shape:
             return
         if math.prod(shape) != math.prod(self.input_shape):
+            features = ""
+            if self._columns:  # Categories and gaps make more of them than columns.
+                features = f" Their features are {some(map(repr, self._columns), 40)}."
             raise InputError(
                 f"{self._name} takes examples of shape {shape}, but the data's have "
-                f"shape {self.input_shape}."
+                f"shape {self.input_shape}.{features}"
             )
         self.input_shape = shape
 
 
 def _is_adapted(model: tf.keras.Model) -> bool:
     return any(getattr(layer, "is_adapted", False) for layer in model.submodules)
+
+
+def _scales_its_input(model: tf.keras.Model) -> bool:
+    layers = tf.keras.layers
+    kinds = layers.Rescaling, layers.Normalization, layers.Embedding
+    return any(isinstance(layer, kinds) for layer in model.submodules)
 
 
 def _class_weights(options: Options, train: Examples) -> Sequence[float] | None:
