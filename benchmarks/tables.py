@@ -19,18 +19,29 @@ import tff_secagg as sa
 SEEDS = 0, 1, 2
 
 
-def logistic_regression(source, seed):
+def split(source, seed):
+    """The rows that `train` trains on, and those that it holds out."""
     rows = sa.data.load_digits() if source is None else sa.data.load(source)
-    by_client = rows.clients is not None
-    train, test = sa.data.held_out_split(rows, seed=seed, by_client=by_client)
+    return sa.data.held_out_split(rows, seed=seed, by_client=rows.clients is not None)
+
+
+def logistic_regression(source, seed):
+    train, test = split(source, seed)
     model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     model.fit(train.x.reshape(len(train), -1), train.y)
     return model.score(test.x.reshape(len(test), -1), test.y)
 
 
+def privately(source, seed):
+    """Declare the held-out rows public, so that all columns are scored on the same."""
+    if source is None:  # The digits' held-out part is public already.
+        return ours(source, seed, epsilon=8)
+    train, test = split(source, seed)
+    protected = sa.data.Examples(train.x, train.y, clients=train.clients)
+    return ours(protected, seed, epsilon=8, public=(test.x, test.y))
+
+
 def ours(source, seed, **options):
-    if source is not None and options:  # The digits' held-out part is public already.
-        options["public_share"] = 0.2
     with tempfile.TemporaryDirectory() as out:
         result = sa.train(source, seed=seed, out=out, quiet=True, **options)
     return result.history.test_accuracy.iloc[-1]
@@ -47,7 +58,7 @@ if __name__ == "__main__":
                 [logistic_regression(source, s) for s in SEEDS]
             ),
             "train": np.mean([ours(source, s) for s in SEEDS]),
-            "train, ε = 8": np.mean([ours(source, s, epsilon=8) for s in SEEDS]),
+            "train, ε = 8": np.mean([privately(source, s) for s in SEEDS]),
         }
         for name, source in sources.items()
     }
