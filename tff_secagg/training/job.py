@@ -165,8 +165,8 @@ def _check_other_files(options: Options) -> None:
     if replaced and not replaced.private and (others := folder.other_files()):
         raise InputError(
             f"{folder.path} holds a run without privacy, and {some(others)} would stay "
-            "in the private run's folder, where ε covers everything. Move them, or "
-            "choose another folder."
+            "in the private run's folder, where ε covers everything. Move all that "
+            "is not the run's own, or choose another folder."
         )
 
 
