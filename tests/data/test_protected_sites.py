@@ -72,7 +72,7 @@ def assert_one_row_apart(smaller, larger):
         (1.3, "($6)", "COOK", "ill"),
         (1.3, -9, "cook", "ill"),
         (1.3, 4, "cook", "rare"),
-        (1.3, 3, "cook", None),
+        (1.5, 3, "cook", None),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*kept apart")
