@@ -106,7 +106,8 @@ def test_taking_any_row_out_changes_one_client(partition, task):
 
     def clients(rows):
         usable = np.ones(len(rows), bool)
-        examples = ProtectedData.of(x[rows], y[rows], None, public, usable).protected
+        found = ProtectedData.of(x[rows], y[rows], None, public, usable, usable)
+        examples = found.protected
         owners = row_draws.deal(examples, public, 10, partition, 0.1, seed=0)
         table = np.c_[examples.x, examples.y]
         return [table[owners == client].tolist() for client in range(10)]

@@ -1,6 +1,7 @@
 """Users' models as they write them: each trains and predicts, or its fault is named."""
 
 import functools
+import json
 import types
 
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tests.training.sites import sites
+from tff_secagg.training.models import objective
 
 pytestmark = pytest.mark.slow
 
@@ -76,14 +78,31 @@ def test_a_private_run_takes_only_statistics_that_are_given_as_public(unit):
     assert "the given model, with its first weights" in result.privacy.public
 
 
+def reloaded():
+    adapted().save("adapted.keras")
+    return tf.keras.models.load_model("adapted.keras")
+
+
+def nested():
+    return tf.keras.Sequential([tf.keras.Input([3]), adapted()])
+
+
+def with_a_vocabulary():
+    lookup = layers.IntegerLookup(output_mode="multi_hot")
+    lookup.adapt(X.astype(int))
+    return tf.keras.Sequential([tf.keras.Input([3]), lookup, layers.Dense(2)])
+
+
+@pytest.mark.parametrize("build", [adapted, reloaded, nested, with_a_vocabulary])
+def test_a_built_model_s_adapted_layer_is_refused_too(build):
+    with pytest.raises(sa.InputError, match="adapted to data"):
+        train((X, Y), model=build(), epsilon=8, public_share=0.3, rounds=1)
+
+
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax", None])
 def test_probabilities_are_the_softmax_of_the_logits_in_any_company(activation):
-    def model():
-        last = layers.Dense(2, activation, kernel_initializer="zeros")
-        return tf.keras.Sequential([tf.keras.Input([3]), last])
-
     x = (X - X.mean(0)) / X.std(0)
-    result = train((x, Y), model=model, clients=3, rounds=5)
+    result = train((x, Y), model=ending_in(activation), clients=3, rounds=5)
     kernel, bias = result.model.get_weights()
     expected = scipy.special.softmax(x @ kernel + bias, axis=1)
     for rows in slice(None), slice(1):
@@ -93,6 +112,40 @@ def test_probabilities_are_the_softmax_of_the_logits_in_any_company(activation):
     chances = scipy.special.softmax(test.x @ kernel + bias, axis=1)
     loss = -np.log(chances[np.arange(len(test)), test.y]).mean()
     assert result.history.test_loss.iloc[-1] == pytest.approx(loss, rel=1e-3)
+
+
+def ending_in(activation):
+    last = layers.Dense(2, activation, kernel_initializer="zeros")
+    return tf.keras.Sequential([tf.keras.Input([3]), last])
+
+
+SCALED = {"standardize": True, "clients": 3, "rounds": 4}
+
+
+@pytest.mark.parametrize("options", [{}, {"class_weights": "balanced"}])
+def test_sigmoids_train_as_their_logits_do(options):
+    first, second = (
+        train((X, Y), model=ending_in(last), **SCALED, **options).model.get_weights()[0]
+        for last in (None, "sigmoid")
+    )
+    assert second == pytest.approx(first, abs=1e-3)
+
+
+def test_a_run_that_took_sigmoids_for_logits_goes_on_so(monkeypatch, tmp_path):
+    def run(out, **options):
+        return train((X, Y), model=ending_in("sigmoid"), out=out, **SCALED | options)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(objective, "_by_outputs", lambda *_: objective.Classes(True))
+        whole = run("whole")
+        run("half", rounds=2)
+    path = tmp_path / "half" / "run.json"
+    content = json.loads(path.read_text())
+    del content["notes"]["outputs"]
+    path.write_text(json.dumps(content))
+    run("half", rounds=3, resume=True)
+    resumed = run("half", resume=True)
+    assert list(resumed.history.test_loss) == pytest.approx(whole.history.test_loss)
 
 
 def test_a_model_is_told_what_a_table_s_features_are(capsys):

@@ -100,11 +100,21 @@ def test_every_seed_makes_the_same_rows_public(clients):
     assert all(np.array_equal(first.test.x, rows.test.x) for rows in others)
 
 
-def test_a_site_whose_labels_are_spelt_otherwise_is_not_left_out():
-    tables = sites()
-    tables["west"]["outcome"] = tables["west"].outcome.str[0]
+@pytest.mark.parametrize(
+    "spelling", [{"ill": "x", "well": "y"}, {"ill": "sick"}, {"ill": "", "well": ""}]
+)
+def test_a_site_whose_labels_are_spelt_otherwise_is_not_left_out(spelling):
+    tables = sites((120, 60, 80))
+    tables["west"]["outcome"] = tables["west"].outcome.replace(spelling)
     with pytest.raises(sa.InputError, match="protected rows of 'west'"):
         prepared(tables, public=sites(seed=1), public_share=None)
+
+
+def test_rows_without_a_label_may_be_many():
+    tables = sites()
+    tables["east"].loc[:49, "outcome"] = None
+    found = prepared(tables, public=sites(seed=1), public_share=None)
+    assert found.rows.declared.left_out == 50
 
 
 def test_other_files_are_not_passed_off_as_covered(tmp_path, capsys):

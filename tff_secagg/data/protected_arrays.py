@@ -74,12 +74,20 @@ def load_protected_arrays(
     rows = rows[~draw.is_public]
     if clients is not None:
         clients = clients[~draw.is_public]
-    y, usable = _labels(whole)[rows], np.ones(len(rows), bool)
+    y = _labels(whole)[rows]
+    usable = labelled = np.ones(len(rows), bool)
     if public.classes:
         y = class_positions(y.ravel(), public.classes).reshape(y.shape)
         usable = y.reshape(len(rows), -1).min(axis=1) >= 0
     return ProtectedData.of(
-        whole.x[rows], y, clients, public, usable, draw.client_ids, draw.whole_clients
+        whole.x[rows],
+        y,
+        clients,
+        public,
+        usable,
+        labelled,
+        draw.client_ids,
+        draw.whole_clients,
     )
 
 

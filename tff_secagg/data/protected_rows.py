@@ -22,7 +22,7 @@ NO_PUBLIC_ROWS = (
     "file of such rows with `public=`, or declare a share of this data public, as with "
     "`public_share=0.2`."
 )
-_FEWEST_ROWS_OF_A_SITE = 20  # A smaller client may by chance have only rare classes.
+_FEWEST_LOST_ROWS = 20  # Fewer may be of classes too rare for the public rows to have.
 
 
 class Draw(NamedTuple):
@@ -115,6 +115,7 @@ class ProtectedData:
         clients: Array | None,
         public: Examples,
         usable: Array,
+        labelled: Array,
         client_ids: Iterable[str] | None = None,
         whole_clients: bool = False,
     ) -> ProtectedData:
@@ -130,6 +131,7 @@ class ProtectedData:
             )
         if not usable.any():
             raise InputError("No protected row has a label that a public row has.")
+        _refuse_lost_rows(clients, usable, labelled)
         kept = np.flatnonzero(usable)
         draws = row_draws.uniform(0, "order", row_draws.keys_of(x[kept]))
         steps = y[kept].reshape(len(kept), -1).T
@@ -137,7 +139,6 @@ class ProtectedData:
         names = None
         if clients is not None:
             names = sorted({*clients, *(client_ids or ())}, key=natural_order)
-            _refuse_lost_clients(clients, usable)
             clients = clients[kept]
         protected = dataclasses.replace(
             public, x=x[kept], y=y[kept], clients=clients
@@ -146,13 +147,16 @@ class ProtectedData:
         return cls(protected, public, names, left_out, whole_clients)
 
 
-def _refuse_lost_clients(clients: Array, usable: Array) -> None:
-    """Refuse to train without a whole site, as when it spells its labels otherwise."""
-    served = set(clients[usable])
-    for name, count in collections.Counter(clients[~usable]).items():
-        if count >= _FEWEST_ROWS_OF_A_SITE and name not in served:
+def _refuse_lost_rows(clients: Array | None, usable: Array, labelled: Array) -> None:
+    """Refuse to lose much of a site, as when it spells a label otherwise."""
+    if clients is None:
+        clients = np.full(len(usable), "the data")
+    rows = collections.Counter(clients)
+    of_other_classes = collections.Counter(clients[labelled & ~usable])
+    for name, lost in collections.Counter(clients[~usable]).items():
+        is_much = lost == rows[name] or of_other_classes[name] > rows[name] / 10
+        if lost >= _FEWEST_LOST_ROWS and is_much:
             raise InputError(
-                f"None of the protected rows of {str(name)!r} has a label that a "
-                "public row has. Spell the labels alike, or declare rows of each class "
-                "public."
+                f"Many protected rows of {str(name)!r} lack a label that a public row "
+                "has. Spell the labels alike, or declare rows of each class public."
             )

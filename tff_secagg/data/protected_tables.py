@@ -87,7 +87,14 @@ def load_protected_tables(
     if clients is not None:
         clients = clients[~draw.is_public]
     return ProtectedData.of(
-        x, y, clients, public, usable, draw.client_ids, draw.whole_clients
+        x,
+        y,
+        clients,
+        public,
+        usable,
+        has_label(stack),
+        draw.client_ids,
+        draw.whole_clients,
     )
 
 

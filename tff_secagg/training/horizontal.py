@@ -44,7 +44,7 @@ class _Algorithm:
 def set_up(job: Job) -> Setup:
     """Build the process, and the data of each round."""
     options, rows = job.options, job.rows
-    model = Predictor(options, rows.fitted_to)
+    model = Predictor(options, rows.fitted_to, job.stored)
     if model.is_adapted and options.is_private and job.stored is None:
         raise sa.InputError(
             "The model has a layer that was adapted to data, whose exact statistics a "

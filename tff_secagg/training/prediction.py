@@ -140,22 +140,18 @@ def _predictions(
     model: tf.keras.Model, x: Array, index: pd.Index, stored: Manifest
 ) -> pd.DataFrame:
     from tff_secagg.bridge.process_wide import keras_back_to_eager
-    from tff_secagg.training.models import objective
+    from tff_secagg.training.models.objective import objective_of, outputs_of
 
     classes = stored.notes["classes"]
     keras_back_to_eager()
     x = _as_input(model, x)
-    outputs = np.concatenate([part for _, part in objective.outputs_of(model, x)])
+    outputs = np.concatenate([part for _, part in outputs_of(model, x)])
     if np.isnan(outputs).any():
         row = index[np.isnan(outputs).reshape(len(x), -1).any(1)][0]
         raise InputError(f"The model gives NaN, first for the row at {row}.")
     if not classes:
         return pd.DataFrame({"prediction": outputs.ravel()}, index)
-    if objective.OUTPUTS in stored.notes:
-        classifier = objective.CLASSIFIERS[stored.notes[objective.OUTPUTS]]
-    else:  # Earlier releases did not record it.
-        classifier = objective.objective_of(model, x[:32])
-    probabilities = classifier.probabilities(outputs)
+    probabilities = objective_of(model, x[:32], stored).probabilities(outputs)
     # A model may have more outputs than there are classes.
     probabilities = probabilities[..., : len(classes)]
     if probabilities.ndim == 3:

@@ -148,6 +148,8 @@ class FileRows:
             # As in pandas, a blank line is no row. Those at the end displace no other.
             for position in np.flatnonzero(~kept[: np.flatnonzero(kept)[-1]]):
                 if texts[position].strip(" "):
+                    if (values := values + len(names)) > MAX_VALUES:
+                        break
                     texts[position] = _quoted([], len(names), separator)
                     kept[position] = True
         if values > MAX_VALUES:

@@ -10,6 +10,7 @@ import scipy.special
 import tensorflow as tf
 
 from tff_secagg.data.checks import Array
+from tff_secagg.experiments.store.manifest import Manifest
 from tff_secagg.training.scores import Predictions
 
 _losses, _metrics = tf.keras.losses, tf.keras.metrics
@@ -44,22 +45,23 @@ class Classes:
 
 @dataclasses.dataclass(frozen=True)
 class Sigmoids(Classes):
-    """A sigmoid for each class. Keras's loss trains the logits that went into them."""
+    """A sigmoid for each class, which stands for the logit that went into it."""
 
     logits: bool = True
 
+    def loss(self) -> tf.keras.losses.Loss:
+        return _MeanLoss(self)
+
+    def losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return super().losses(y, _logits_of(outputs))
+
     def probabilities(self, outputs: Array) -> Array:
-        return Classes(logits=True).probabilities(_logits_of(outputs))
-
-    def predictions(self, y: Array, outputs: Array) -> Predictions:
-        return Classes(logits=True).predictions(y, _logits_of(outputs))
+        return super().probabilities(_logits_of(outputs).numpy())
 
 
-def _logits_of(sigmoids: Array) -> Array:
-    limits = np.finfo(sigmoids.dtype)
-    return np.asarray(
-        scipy.special.logit(sigmoids.clip(limits.tiny, 1 - limits.epsneg))
-    )
+def _logits_of(sigmoids: tf.Tensor) -> tf.Tensor:
+    inside = tf.clip_by_value(tf.cast(sigmoids, tf.float32), 1e-30, 1 - 1e-7)
+    return tf.math.log(inside) - tf.math.log1p(-inside)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +139,15 @@ class _ScaledSquares(tf.keras.losses.Loss):  # type: ignore[misc]
         return tf.square(errors / self._spread)
 
 
+class _MeanLoss(tf.keras.losses.Loss):  # type: ignore[misc]
+    def __init__(self, objective: Classes) -> None:
+        super().__init__()
+        self._objective = objective
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        return self._objective.losses(y_true, y_pred)
+
+
 class _ClassWeighted(tf.keras.losses.Loss):  # type: ignore[misc]
     def __init__(self, objective: Classes | Binary, weights: Sequence[float]) -> None:
         super().__init__()
@@ -149,7 +160,7 @@ class _ClassWeighted(tf.keras.losses.Loss):  # type: ignore[misc]
 
 Objective = Classes | Binary | Target
 OUTPUTS = "outputs"  # The note of a run that holds one of the names below.
-CLASSIFIERS: dict[str, Classes | Binary] = {
+_CLASSIFIERS: dict[str, Classes | Binary] = {
     "logits": Classes(logits=True),
     "probabilities": Classes(logits=False),
     "sigmoids": Sigmoids(),
@@ -169,18 +180,30 @@ def weighted_loss(
 
 def name_of_outputs(objective: Objective) -> str:
     """Return the word by which a run's notes record what its model gives."""
-    names = {classifier: name for name, classifier in CLASSIFIERS.items()}
+    names = {classifier: name for name, classifier in _CLASSIFIERS.items()}
     return "number" if isinstance(objective, Target) else names[objective]
 
 
-def objective_of(classifier: tf.keras.Model, x: Array) -> Classes | Binary:
+def objective_of(
+    classifier: tf.keras.Model, x: Array, stored: Manifest | None
+) -> Classes | Binary:
+    """Return the objective that a stored run has, or that a new one is to have."""
+    if stored and OUTPUTS in stored.notes:
+        return _CLASSIFIERS[stored.notes[OUTPUTS]]
+    found = _by_outputs(classifier, x)
+    if stored and isinstance(found, Sigmoids):  # Its release trained them as logits.
+        return Classes(logits=True)
+    return found
+
+
+def _by_outputs(classifier: tf.keras.Model, x: Array) -> Classes | Binary:
     """Tell from its outputs whether a model gives logits or probabilities."""
     outputs = classifier(x)
     if tuple(outputs.shape[1:]) in ((), (1,)):
         return Binary(logits=not _always(_within_unit, classifier, x))
     if _always(_sum_to_one, classifier, x):
         return Classes(logits=False)
-    if hasattr(outputs, "_keras_logits"):  # Keras's sigmoid leaves it for the losses.
+    if hasattr(outputs, "_keras_logits"):  # Keras's sigmoid marks its output so.
         return Sigmoids()
     return Classes(logits=True)
 

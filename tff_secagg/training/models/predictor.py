@@ -22,6 +22,7 @@ from tff_secagg.data import Examples
 from tff_secagg.data.checks import Array, some
 from tff_secagg.data.formats.arrays import DIVIDED
 from tff_secagg.errors import InputError
+from tff_secagg.experiments.store.manifest import Manifest
 from tff_secagg.experiments.store.models import check_saves
 from tff_secagg.processes.checks import check_returned_model
 from tff_secagg.processes.local import LocalModel
@@ -40,7 +41,9 @@ from tff_secagg.training.scores import Predictions
 class Predictor:
     """A way to build a Keras model, checked against the data that it will train on."""
 
-    def __init__(self, options: Options, train: Examples) -> None:
+    def __init__(
+        self, options: Options, train: Examples, stored: Manifest | None = None
+    ) -> None:
         """The model reveals ``train``'s scaling, so in a private run it is public."""
         source, standardize = options.model, bool(options.standardize)
         self._seed = options.seed
@@ -72,7 +75,7 @@ class Predictor:
                 self._target = Target.of(train.y)
             if self._scaling or self._target:
                 self._sample = self.build()
-            self.objective = self._find_objective(train)
+            self.objective = self._find_objective(train, stored)
             if source is not None:
                 check_saves(self._sample)
                 self._check_trains()
@@ -171,7 +174,7 @@ class Predictor:
                 f"but {cause} fractions."
             )
 
-    def _find_objective(self, train: Examples) -> Objective:
+    def _find_objective(self, train: Examples, stored: Manifest | None) -> Objective:
         x, classes = self.shaped(train.x[:32]), len(train.classes)
         outputs = self._sample(x)
         if tf.nest.is_nested(outputs):
@@ -185,7 +188,7 @@ class Predictor:
             return self._target
         fits = shape[:-1] == self._label_shape and shape[-1:] >= (classes,)
         if classes and (fits or (classes == 2 and is_single)):
-            return objective_of(self._sample, x)
+            return objective_of(self._sample, x, stored)
         wanted = f"a score for each of {classes} classes" if classes else "a number"
         if self._label_shape:
             wanted += f" at each of {self._label_shape[0]} steps"
@@ -236,7 +239,18 @@ class Predictor:
 
 
 def _is_adapted(model: tf.keras.Model) -> bool:
-    return any(getattr(layer, "is_adapted", False) for layer in model.submodules)
+    """Go by the layers' state, since a copied or loaded one forgets `is_adapted`."""
+    layers = tf.keras.layers
+    for layer in model.submodules:
+        if isinstance(layer, layers.Normalization):
+            if int(getattr(layer, "count", 0)):
+                return True
+        elif isinstance(layer, layers.IntegerLookup | layers.StringLookup):
+            if layer.input_vocabulary is None:
+                return True
+        elif getattr(layer, "is_adapted", False):
+            return True
+    return False
 
 
 def _scales_its_input(model: tf.keras.Model) -> bool:
