@@ -52,6 +52,7 @@ nav:
       - Protocols: protocols.md
       - Network: network.md
       - Aggregators: aggregators.md
+      - Few bits: few-bits.md
       - Attacks: attacks.md
       - Privacy: privacy.md
       - Processes: processes.md

@@ -41,17 +41,12 @@ assert 0 < upload.Additive - upload.Plaintext < 100
 assert round(upload.Threshold / upload.Plaintext) == 5
 assert [leak.through for leak in sa.audit(summary).leaks] == ["federated_max"]
 """,
-    "03-faulty-clients-and-few-bits.ipynb": """
+    "03-faulty-clients.ipynb": """
 ratio = np.array(estimates) / np.quantile(norms, 0.8, axis=1)
 assert np.abs(np.log(ratio[np.r_[5:20, 30:40]])).max() < np.log(2)
 zeroing, clipping, both = final.test_accuracy
 assert zeroing < 0.3 < clipping < both, final
 assert final.zeroed_count.tolist() == [4, 1, 4]
-by_bits = sweep.droplevel("bytes")
-assert by_bits.nearest.loc[3] < 0.4, sweep
-assert by_bits.stochastic.min() > 0.75, sweep
-assert (by_bits.loc[6] - full.test_accuracy).abs().max() < 0.05, sweep
-assert sweep.index[-1][1] < full.upload_bytes / 2
 """,
     "04-accuracy-against-epsilon.ipynb": """
 assert np.allclose(sweep.epsilon, sweep.index.get_level_values("target"), rtol=0.01)
@@ -102,13 +97,20 @@ assert np.allclose(budgets.epsilon, budgets.index, rtol=0.01), budgets
 assert budgets.test_accuracy.loc[4] > 0.88, budgets
 assert budgets.test_loss.loc[0.1] > budgets.test_loss.loc[4], budgets
 """,
+    "10-few-bits.ipynb": """
+assert np.allclose(summary.bits.xs("1", level="wire_bits"), 1, atol=0.1), summary
+assert summary.bits["TFF's", "default"] > 32
+assert np.allclose(table.groupby(run_of).epsilon.max().dropna(), 8, rtol=0.01)
+seconds = table.groupby(run_of[:2]).simulated_seconds.mean()
+assert seconds["no privacy", "1"] < 0.7 * seconds["TFF's", "default"], seconds
+""",
 }
 # A sweep takes long, so the test runs this after the cell tagged "parameters".
 SHORTENED = {
-    "03-faulty-clients-and-few-bits.ipynb": "BITS = [3, 6]",
     "07-attackers.ipynb": "SEEDS, ROUNDS = 1, 4",
     "08-a-study.ipynb": "SEEDS, ROUNDS, BITS, DEADLINES = 1, 2, [16], {'15 s': 15}",
     "09-across-sites.ipynb": "SEEDS, EPSILONS = 1, [0.1, 4]",
+    "10-few-bits.ipynb": "SEEDS, ROUNDS, WIRE_BITS = 1, 1, [1]",
 }
 # TFF's C++ worker exists only for x86-64, so no notebook may start it.
 NO_WORKER = """

@@ -28,10 +28,10 @@ FIRST_COHORTS = [[0, 2, 4, 5], [0, 1, 3, 7], [2, 4, 6, 7]]
 
 
 def assert_begins_with(history, stored):
-    """The later rounds have scores that the stored ones lack."""
+    """The later rounds have scores and measurements that the stored ones lack."""
     pd.testing.assert_frame_equal(history[:2][stored.columns], stored)
     added = history.drop(columns=stored.columns)
-    assert added.columns.str.startswith("test_").all()
+    assert added.columns.str.startswith(("test_", "expected_error")).all()
     assert added[:2].isna().all(axis=None)
 
 
@@ -73,7 +73,10 @@ def test_a_private_run_keeps_its_cohorts_and_its_count(resume, noise):
     assert history.epsilon.diff()[1:].gt(0).all()
     mean = sa.private_mean if noise == "central" else sa.distributed_private_mean
     assert history.epsilon.iloc[-1] == pytest.approx(mean(0.5, 100).epsilon(5, 1e-5))
-    assert history.noise_stddev.nunique() == 1
+    if noise == "central":
+        assert history.noise_stddev.nunique() == 1
+    else:  # The ring's scale sets how much noise the rounding needs.
+        assert history.noise_stddev.between(0.5 / 4, 0.5 / 4 * 1.001).all()
 
 
 def test_a_budget_gives_the_noise_that_the_run_began_with(resume):

@@ -66,3 +66,23 @@ def test_every_draw_has_a_new_key():
     assert noise.integers(1, 2**62) != noise.integers(1, 2**62)
     assert noise.generator().random() != noise.generator().random()
     assert noise.gaussian(0).shape == (0,)
+
+
+@pytest.mark.parametrize("rate", [0.02, 3.5, 1e4 + 0.5, 2.0**30])
+def test_many_poisson_draws_come_from_a_table_of_the_distribution(monkeypatch, rate):
+    least, thresholds, _ = noise._poisson_table(rate)
+    values = least + np.arange(len(thresholds))
+    poisson = scipy.stats.poisson(rate)
+    if rate < 1e6:  # Beyond that, SciPy's own tails are less exact.
+        below, above = thresholds / 2.0**64, ~thresholds / 2.0**64
+        np.testing.assert_allclose(below, poisson.cdf(values), rtol=1e-8, atol=2**-63)
+        np.testing.assert_allclose(above, poisson.sf(values), rtol=1e-8, atol=2**-63)
+
+    words = np.random.default_rng(0).integers(2**64, size=400_000, dtype=np.uint64)
+    words[:2] = 0, 2**64 - 1
+    monkeypatch.setattr(noise, "_words", lambda count: words)
+    draws = noise.poisson(len(words), rate)
+    np.testing.assert_array_equal(draws, least + np.searchsorted(thresholds, words))
+    for sample in draws[2:], noise.poisson(4000, rate):  # The second is NumPy's own.
+        assert abs(sample.mean() - rate) < 6 * (rate / len(sample)) ** 0.5
+    assert draws[2:].var() == pytest.approx(rate, rel=0.05)

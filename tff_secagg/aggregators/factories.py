@@ -13,11 +13,14 @@ from tff_secagg.aggregators.compose.calls import described
 from tff_secagg.aggregators.compose.chain import (
     Chain,
     Step,
+    Sum,
 )
 from tff_secagg.aggregators.compose.tensors import Tensor
 from tff_secagg.aggregators.compose.transform import Transforms, transform_steps
 from tff_secagg.aggregators.means.factories import mean_factory
 from tff_secagg.aggregators.means.mean import Mean, checked_max_weight
+from tff_secagg.aggregators.modular.ring import wire_bits_or_none
+from tff_secagg.aggregators.modular.tuned_sum import TunedSum
 from tff_secagg.aggregators.norms import quantile
 from tff_secagg.aggregators.norms.quantile import Quantile, Tracker
 from tff_secagg.aggregators.norms.screen import Screen
@@ -106,6 +109,8 @@ def robust_mean(
     clip: NormSetting = _CLIP,
     weighted: bool = True,
     max_weight: float | None = None,
+    wire_bits: float | None = None,
+    expected_clients: float | None = None,
     bits: int | None = None,
     rounding: str = "nearest",
     bound: Bounds = None,
@@ -125,8 +130,14 @@ def robust_mean(
         weighted: Whether the factory takes weights.
         max_weight: Larger weights count as this. Without it, a weight above 2²⁰ or a
             mean weight under 0.01 is an error.
-        bits: Bits for each float. The default keeps the error under 10⁻⁶ of the
-            clipping norm for weights of at least 1.
+        wire_bits: What each float takes in an upload: any number from 0.001 to 8, or a
+            whole one up to 32. The mean is then unbiased, and no longer exact. It
+            replaces ``bits``, ``rounding`` and ``bound``, and takes floats only.
+        expected_clients: The cohort for which ``wire_bits`` chooses its ring. Without
+            it there is room for at least 700 clients, and too many are an error.
+        bits: Bits for each float, before the sum adds room for the cohort. The
+            default keeps the error under 10⁻⁶ of the clipping norm for weights of at
+            least 1.
         rounding: As for `secure_mean`.
         bound: Likewise.
         max_integer: Likewise.
@@ -136,7 +147,9 @@ def robust_mean(
     Returns:
         A factory like `secure_mean`'s. With no usable client its result is zeros. So it
         is with just one, unless ``min_clients`` allows that; the measurement
-        ``withheld`` is then 1.
+        ``withheld`` is then 1. With ``wire_bits``, that also happens if the sum did
+        not fit its ring, when ``wrapped`` is 1 too, or was lost in rounding. And
+        ``expected_error`` is then the root mean square error of the result's elements.
 
     Raises:
         InputError: A setting is out of range. ``create`` raises it for a bad type.
@@ -149,7 +162,19 @@ def robust_mean(
         >>> print(output.result, output.measurements["zeroed_count"])
         1.5 1
     """
-    total = FixedPointSum(bound, None, bits, Rounding.named(rounding), max_integer)
+    wire_bits = wire_bits_or_none(
+        wire_bits,
+        bits=bits is not None,
+        rounding=rounding != "nearest",
+        bound=bound is not None,
+    )
+    total: Sum
+    if wire_bits is not None:
+        total = TunedSum(wire_bits, expected_clients)
+    elif expected_clients is not None:
+        raise InputError("expected_clients sizes the ring of wire_bits, so give both.")
+    else:
+        total = FixedPointSum(bound, None, bits, Rounding.named(rounding), max_integer)
     zeroing = Screen.zeroing(
         threshold("zero", zero, quantile.ZEROING), keep_zeroed_weight=keep_zeroed_weight
     )
@@ -160,13 +185,18 @@ def _screened_mean(
     zeroing: Screen,
     clip: NormSetting,
     transform: Transforms,
-    total: FixedPointSum,
+    total: Sum,
     weighted: bool,
     max_weight: float | None,
 ) -> Factory:
     clipping = Screen.clipping(threshold("clip", clip, quantile.CLIPPING))
     screens_are_off = zeroing.threshold == clipping.threshold == OFF
-    if screens_are_off and total.bound is None and total.bits is not None:
+    if (
+        screens_are_off
+        and isinstance(total, FixedPointSum)
+        and total.bound is None
+        and total.bits is not None
+    ):
         raise InputError(
             f"bits={total.bits} needs a range to spread them over. Give clip, zero or "
             "bound, and with weights max_weight. Or leave bits at None."

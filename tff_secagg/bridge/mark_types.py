@@ -57,6 +57,7 @@ _FIELD_NAMES = {
     "min_contributors": "min_contributors",
     "corrupt_clients": "corrupt_clients",
     "costs": "noised",
+    "clear_bytes": "clear_bytes",
 }
 
 
@@ -81,6 +82,7 @@ class Declaration(Mark):
         corrupt_clients: The clients' noise suffices if at most this many withhold
             theirs.
         costs: The value has noise with these costs, as `accounting.costs` writes them.
+        clear_bytes: The tensor is a compressed form of values that take so many bytes.
     """
 
     name = "declaration"
@@ -94,6 +96,7 @@ class Declaration(Mark):
     hide_carries: bool = False
     corrupt_clients: int | None = None
     costs: str | None = None
+    clear_bytes: int = 0
 
     def __or__(self, other: Declaration) -> Declaration:
         """Return both declarations as one, with the stricter of two numbers."""
@@ -105,6 +108,7 @@ class Declaration(Mark):
             min_contributors=max(self.min_contributors, other.min_contributors),
             corrupt_clients=min(corrupt, default=None),
             costs=self.costs or other.costs,
+            clear_bytes=max(self.clear_bytes, other.clear_bytes),
             **flags,
         )
 
@@ -195,7 +199,7 @@ def declaration_in(marks: Iterable[Mark]) -> Declaration:
 class Tag(enum.Enum):
     """What one tensor is. It travels as the name of an identity op.
 
-    The first five are attack points, where a simulated attacker may step in. The next
+    The first six are attack points, where a simulated attacker may step in. The next
     five are on integers that go straight into a secure sum.
 
     Attributes:
@@ -204,6 +208,8 @@ class Tag(enum.Enum):
         NORM: The clipping norm.
         WEIGHT: The client's weight, past its cap.
         VOTE: 1 if the client's norm is at most a quantile's estimate, and -1 if above.
+        HONEST: A constant 1 that makes the client enforce later bounds. It is 0 at an
+            attacker.
         BOUNDED: A piece of a vector y whose norm is at most B, sent as y + B.
         BOUNDED_BY: A scalar from 0 to B that is a tighter bound on that norm.
         ONE: A constant 1, whose sum must be the number of contributors.
@@ -218,6 +224,7 @@ class Tag(enum.Enum):
     NORM = "norm"
     WEIGHT = "weight"
     VOTE = "vote"
+    HONEST = "honest"
     BOUNDED = "bounded"
     BOUNDED_BY = "bounded-by"
     ONE = "one"

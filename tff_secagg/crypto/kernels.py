@@ -331,3 +331,20 @@ def shift_upper_half(
     """Add ``by``, modulo 2⁶⁴, to the values that are above ``above``."""
     for i in range(len(values)):
         out[i] = values[i] + (by if values[i] > above else np.uint64(0))
+
+
+@kernel
+def look_up(
+    words: Array, thresholds: Array, guide: Array, shift: int, first: int, out: Array
+) -> None:
+    """Give ``first + searchsorted(thresholds, words)``. The last threshold is 2⁶⁴ − 1.
+
+    ``guide[word >> shift]`` is where the search for a word begins.
+    """
+    for i in range(len(words)):
+        word = words[i]
+        at = np.int64(guide[word >> np.uint64(shift)])
+        at += thresholds[at] < word  # Most searches end here, with no branch to miss.
+        while thresholds[at] < word:
+            at += 1
+        out[i] = first + at

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import numpy as np
 import randomgen
 import scipy.special
 from numpy.typing import NDArray
 
+from tff_secagg.crypto.compiled import kernels_for
 from tff_secagg.crypto.prg import Prg, new_seed
 
 _BODY = 4.0  # Gaussian draws beyond this are made again by `_tail`.
 _STRIDE = 4.0  # And an exponential draw goes no further than this in one step.
+_GUIDE_BITS = 16  # So many of a word's top bits say where its search begins.
 
 
 def _words(count: int) -> NDArray[np.uint64]:
@@ -49,6 +54,44 @@ def integers(count: int, limit: int) -> NDArray[np.int64]:
     words, divisor = _words(count), np.uint64(limit)
     words -= words // divisor * divisor  # NumPy vectorises division, but not `%`.
     return words.view(np.int64)
+
+
+def poisson(count: int, rate: float) -> NDArray[np.int64]:
+    """Return Poisson draws.
+
+    Many at one rate are looked up in a table of the distribution function, which is
+    several times as fast as NumPy's rejection sampler. It has the precision of
+    float64, and leaves out tails with a mass of under 2⁻⁶⁴.
+    """
+    draws = np.empty(count, np.int64)
+    kernels = kernels_for(draws)
+    if kernels is None or rate <= 0 or count < _reach(rate):
+        return generator().poisson(rate, count)
+    least, thresholds, guide = _poisson_table(rate)
+    kernels.look_up(_words(count), thresholds, guide, 64 - _GUIDE_BITS, least, draws)
+    return draws
+
+
+def _reach(rate: float) -> int:
+    """Return a distance from the mean beyond which there is a mass of under 2⁻⁷⁰."""
+    return math.ceil(10 * math.sqrt(rate)) + 40
+
+
+@functools.lru_cache(maxsize=2)
+def _poisson_table(rate: float) -> tuple[int, NDArray[np.uint64], NDArray[np.uint32]]:
+    """Return the least draw, the greatest word that gives each draw, and a guide."""
+    least, most = max(int(rate) - _reach(rate), 0), int(rate) + _reach(rate)
+    # Neighbours' ratios keep all their digits, where the usual formula cancels.
+    values = np.arange(least + 1, most + 1)
+    logs = np.cumsum(np.r_[0, -np.log1p((values - rate) / rate)])
+    masses = scipy.special.softmax(logs) * 2.0**64
+    # Each half is added up from its own tail, which would otherwise be rounded away.
+    middle = int(rate) - least
+    up_to = np.cumsum(masses[:middle]).astype(np.uint64)
+    above = np.cumsum(np.r_[0, masses[:middle:-1]])[::-1].astype(np.uint64)
+    thresholds = np.concatenate([up_to, ~above])
+    starts = np.arange(2**_GUIDE_BITS, dtype=np.uint64) << np.uint64(64 - _GUIDE_BITS)
+    return least, thresholds, np.searchsorted(thresholds, starts).astype(np.uint32)
 
 
 def generator() -> np.random.Generator:

@@ -20,7 +20,7 @@ from tff_secagg.executor.local_graph import LocalGraph, Port
 from tff_secagg.plan.nodes import Call, Slot, TensorSpec
 from tff_secagg.plan.operations import Tamper
 
-_ATTACK_POINTS = {Tag.UPDATE, Tag.SCALE, Tag.NORM, Tag.WEIGHT, Tag.VOTE}
+_ATTACK_POINTS = {Tag.UPDATE, Tag.SCALE, Tag.NORM, Tag.WEIGHT, Tag.VOTE, Tag.HONEST}
 
 
 def tagged_nodes(call: Call) -> dict[str, Tag]:

@@ -42,7 +42,7 @@ def _add_normal(total: _Floats, stddev: _Floats) -> _Floats:
 
 
 def _poisson(shape: _Ints, rate: NDArray[np.float64]) -> _Ints:
-    return np.asarray(noise.generator().poisson(float(rate), shape.tolist()))
+    return noise.poisson(math.prod(shape.tolist()), float(rate)).reshape(shape)
 
 
 def _integers(shape: _Ints, limit: _Ints) -> _Ints:

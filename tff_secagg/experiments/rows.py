@@ -21,14 +21,16 @@ _OWN_COLUMNS |= {"in_the_clear", "covered_epsilon"}
 _SHORT_NAMES = [
     (r"^(training|client_work/train|train)/", "train_"),
     (r"^aggregat(ion|or)/(.*/)?(?=(clipping|zeroing)_norm$|(clipp|zero)ed_count$)", ""),
-    (r"^aggregat(ion|or)/(.*/)?(?=withheld$)", ""),
+    (r"^aggregat(ion|or)/(.*/)?(?=(withheld|wrapped)$)", ""),
     (r"secure_sum_measurements/(?=nonfinite_count$)", ""),
     (r"^aggregat(ion|or)/", ""),
     (r"(sparse_)?categorical_accuracy$|binary_accuracy$", "accuracy"),
 ]
 _BOOKKEEPING = re.compile(r"^round_number$|secure_sum_measurements/")
 # Most runs never have these, so they get a column once they happen.
-_RARE_EVENTS = re.compile(r"(^|/)withheld$|secure_sum_measurements/nonfinite_count$")
+_RARE_EVENTS = re.compile(
+    r"(^|/)(withheld|wrapped)$|secure_sum_measurements/nonfinite_count$"
+)
 
 
 def metric_columns(

@@ -17,7 +17,10 @@ from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record
 from tff_secagg.experiments.store.manifest import Manifest
 from tff_secagg.experiments.store.state_arrays import from_arrays, to_arrays
-from tff_secagg.experiments.store.upgrades import ONLY_STATED_NOISE
+from tff_secagg.experiments.store.upgrades import (
+    ONLY_STATED_NOISE,
+    with_named_ring_state,
+)
 
 _EARLIER_ROUNDS = "the sums of the rounds before the run was opened again"
 
@@ -63,7 +66,8 @@ class Storage:
         if stored:
             stored.check_settings(settings, whole=True)
         if saved:
-            start, state = saved, from_arrays(saved.arrays, state)
+            arrays = with_named_ring_state(saved.arrays, start.arrays)
+            start, state = saved, from_arrays(arrays, state)
         if len(start.records) > rounds:
             raise InputError(
                 f"{folder.path} has already run {len(start.records)} rounds, which is "

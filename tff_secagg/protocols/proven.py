@@ -48,7 +48,8 @@ def statement_of(segments: Sequence[Segment], clients: int, servers: int) -> Sta
             raise _refusal(
                 segment,
                 "it is a modular sum, in which every value is allowed. Give it a "
-                "max_input, or use a protocol that does not verify",
+                "max_input, or leave out wire_bits and distributed noise, or use a "
+                "protocol that does not verify",
             )
         if segment.largest > LARGEST_MAXIMUM:
             raise _refusal(segment, "its max_input is above 2**62. Lower it")

@@ -57,7 +57,7 @@ class Segment:
     max_input: int | None = None
     modulus: int | None = None
     hide_carries: bool = False
-    clear_bytes: int | None = None
+    clear_bytes: float | None = None
     role: Role | None = None
 
     def __post_init__(self) -> None:

@@ -94,6 +94,7 @@ def tamper(
     claims: dict[Tag, float | None] = {
         Tag.WEIGHT: attack.weight,
         Tag.VOTE: _VOTES.get(attack.vote or ""),
+        Tag.HONEST: 0.0,
     }
     arrays = [_scaled(tensor, scale) for tensor in honest[Tag.UPDATE]]
     if arrays:

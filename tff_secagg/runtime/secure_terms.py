@@ -7,6 +7,7 @@ computation whose proofs would hold and yet bind nobody.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -68,6 +69,9 @@ def segments(
         else:
             max_input = _bound_of(secure, server)
         in_the_clear = value.tensor.dtype if value.encodes is None else value.encodes
+        clear_bytes: float = in_the_clear.itemsize
+        if secure.declared.clear_bytes:
+            clear_bytes = secure.declared.clear_bytes / math.prod(shape)
         found.append(
             Segment(
                 secure.term.name,
@@ -75,7 +79,7 @@ def segments(
                 max_input=max_input,
                 modulus=modulus,
                 hide_carries=secure.hide_carries,
-                clear_bytes=in_the_clear.itemsize,
+                clear_bytes=clear_bytes,
                 role=_ROLES.get(value.tag) if value.maker in bounded else None,
             )
         )
@@ -117,7 +121,8 @@ def _check_updates_are_bound(stage: Stage) -> None:
     unbound = []
     for secure in stage.secure:
         value = secure.term.value
-        if value.tag is not None:
+        # The protocol itself refuses a modular sum, with a better reason.
+        if value.tag is not None or secure.hide_carries:
             continue
         if secure.declared.needs_norm and not enclosing:
             unbound.append(secure.term)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,9 +13,9 @@ import tff_secagg as sa
 from tff_secagg import data
 from tff_secagg.data.batches import FreshBatches
 from tff_secagg.experiments.process import Process, State
-from tff_secagg.experiments.store.upgrades import MULTIPLIER
+from tff_secagg.experiments.store.upgrades import MULTIPLIER, SIZED_BITS
 from tff_secagg.processes.dp_sgd import RowGradients, build_dp_sgd
-from tff_secagg.training import clients, privacy
+from tff_secagg.training import clients, privacy, widths
 from tff_secagg.training.baselines import baseline_scores
 from tff_secagg.training.job import Job
 from tff_secagg.training.models.objective import OUTPUTS, name_of_outputs
@@ -96,16 +97,20 @@ def _fed_avg(job: Job, model: Predictor, partition: data.Partition) -> _Algorith
         with_sizes=weighting == "given",
     )
     remarks: tuple[str, ...] = ()
-    notes = {}
+    weights = [1]
+    if weighting != "uniform" and not options.privacy:
+        sizes = (len(partition.arrays(name)["y"]) for name in names)
+        weights = [size * (options.epochs or 1) for size in sizes]
+    cohort = (options.cohort or len(names)) * (options.sampling_rate or 1)
+    sized_bits = widths.sized_bits(job, model.parameters, cohort, weights)
+    bits = options.bits or sized_bits
+    notes: dict[str, object] = {SIZED_BITS: sized_bits}
     if options.privacy:
-        mean = privacy.private_mean(job, len(names))
-        aggregator, notes = mean.aggregator, {MULTIPLIER: mean.multiplier}
+        mean = privacy.private_mean(job, len(names), bits)
+        aggregator, notes[MULTIPLIER] = mean.aggregator, mean.multiplier
         remarks = (privacy.noise_forecast(options, mean, model.parameters),)
-    elif weighting == "uniform":
-        aggregator = _mean(options, max_weight=1)
     else:
-        largest = max(len(partition.arrays(name)["y"]) for name in names)
-        aggregator = _mean(options, largest * (options.epochs or 1))
+        aggregator = _mean(options, max(weights), cohort, bits)
     metrics_aggregator = None  # By default the metrics go through a secure sum.
     if options.plain:
         metrics_aggregator = tff.learning.metrics.sum_then_finalize
@@ -192,17 +197,20 @@ def _describe_robust_mean(options: Options) -> str:
 
 
 def _mean(
-    options: Options, max_weight: int
+    options: Options, max_weight: int, cohort: float, bits: int | None
 ) -> tff.aggregators.WeightedAggregationFactory:
     if options.plain:
         return tff.aggregators.MeanFactory()
     if options.is_verified:
         clip = required(privacy.norm_setting(options.clip))  # "off" is refused.
         return sa.verified_mean(clip=clip, max_weight=max_weight)
-    return sa.robust_mean(
+    mean = functools.partial(
+        sa.robust_mean,
         zero=privacy.norm_setting(options.zero),
         clip=privacy.norm_setting(options.clip),
         max_weight=max_weight,
-        bits=options.bits,
-        rounding=required(options.rounding),
     )
+    if options.wire_bits:
+        most = widths.largest_cohort(options, cohort)
+        return mean(wire_bits=options.wire_bits, expected_clients=most)
+    return mean(bits=bits, rounding=required(options.rounding))

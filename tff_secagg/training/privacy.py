@@ -20,6 +20,7 @@ from tff_secagg.training.options.values import Norm
 
 class _Bits(TypedDict, total=False):
     bits: int
+    wire_bits: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,8 @@ def norm_setting(
     return norm
 
 
-def private_mean(job: Job, population: int) -> PrivateMean:
-    """Build the mean for a run with ``population`` clients in all."""
+def private_mean(job: Job, population: int, width: int | None) -> PrivateMean:
+    """Build the mean for so many clients in all, and any ``width`` for a parameter."""
     options = job.options
     cohort = (options.cohort or population) * (options.sampling_rate or 1)
     expected = max(cohort * (1 - options.dropout), 1)
@@ -68,8 +69,10 @@ def private_mean(job: Job, population: int) -> PrivateMean:
     clip = required(norm_setting(options.clip, count_noise))
     zero = norm_setting(options.zero, count_noise)
     bits: _Bits = {}  # Each mean has a default of its own.
-    if options.bits:
-        bits["bits"] = options.bits
+    if width:
+        bits["bits"] = width
+    if options.wire_bits:
+        bits["wire_bits"] = options.wire_bits
     stddev = Budget.of(multiplier, expected, clip, zero).value_multiplier / expected
     if options.privacy == "central":
         mean = sa.private_mean(multiplier, expected, clip=clip, zero=zero, **bits)

@@ -87,11 +87,8 @@ def summarize(
         lines["Stopped early"] = "rounds lost to a kill or an abort spent the rest of ε"
     if skipped:
         lines["Skipped"] = f"{skipped} of {len(history)} rounds aborted"
-    if "withheld" in history:
-        lines["Withheld"] = (
-            f"{history['withheld'].count()} of {len(history)} rounds made no update, "
-            "as only one client's was left"
-        )
+    if withheld := _withheld(options, history):
+        lines["Withheld"] = withheld
     if not result.privacy and _all_clipped_or_zeroed(finished):
         lines["Note"] = (
             f"Every update of the last {_RECENT_ROUNDS} rounds was clipped or zeroed. "
@@ -106,6 +103,22 @@ def summarize(
         saved += f", which may be published without its {uncovered}"
     shown.append(f"{'Saved in:':19}{saved}")
     return "\n".join(shown)
+
+
+def _withheld(options: Options, history: pd.DataFrame) -> str | None:
+    """Say how many rounds made no update, and why, if any did."""
+    flags = history.filter(["withheld", "wrapped"]).dropna(how="all")
+    if flags.empty:
+        return None
+    causes = []
+    if "wrapped" in flags:
+        causes.append("the sum did not fit its ring")
+    if "wrapped" not in flags or flags["wrapped"].isna().any():
+        causes.append("only one client's was left")
+        if options.wire_bits:
+            causes.append("the step was too coarse")
+    count = f"{len(flags)} of {len(history)} rounds"
+    return f"{count} made no update, as {' or '.join(causes)}"
 
 
 def _labelled(lines: Mapping[str, str]) -> list[str]:

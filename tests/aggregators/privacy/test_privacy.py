@@ -138,28 +138,22 @@ def test_only_noised_numbers_are_released(driver, mean):
     run = driver(mean(0.01, 4, zero=sa.Quantile(0.98), clip=1), np.zeros(2, F))
     result, measured = run(np.array([[3, 4], [3, 4], [np.nan, 0], [1e9, 0]], F))
     np.testing.assert_allclose(result, [0.3, 0.4], atol=0.02)
-    assert list(measured) == ["zeroing_norm", "clipping_norm", "noise_stddev"]
+    names = ["zeroing_norm", "clipping_norm", "noise_stddev"]
+    if mean is sa.distributed_private_mean:
+        names += "expected_error", "wrapped"
+    assert list(measured) == names
     audit = sa.audit(run.process.next)
     assert not audit.leaks
     assert len(audit.released) == (2 if mean is sa.private_mean else 3)
 
 
-def test_rounding_never_passes_the_sensitivity(rng):
-    total, scale = skellam.fit_to_ring(skellam.Turnout(10, 10, 20), 1, 9, 1024)
-    for _ in range(30):
-        vector = rng.normal(size=1024)
-        vector *= 1.000001 / np.linalg.norm(vector)
-        rounded = skellam.round_within(tf.constant(vector), scale, total.sensitivity)
-        assert scale < np.linalg.norm(rounded) <= total.sensitivity
-
-
 @pytest.mark.parametrize(("multiplier", "shift"), [(0.5, 1), (1, 1), (0.7, 3), (2, 4)])
 @pytest.mark.parametrize("order", [2, 3, 8])
 def test_skellam_noise_costs_no_more_than_its_gaussian(multiplier, shift, order):
-    total = skellam.SkellamSum(skellam.Turnout(1, 1, 1), multiplier, shift, bits=16)
+    variance = skellam.variance_for(multiplier, shift)
     points = np.arange(-110, 111)
     log_p, log_q = (
-        np.log(scipy.special.ive(np.abs(points - centre), total.variance))
+        np.log(scipy.special.ive(np.abs(points - centre), variance))
         for centre in (shift, 0)
     )
     exact = scipy.special.logsumexp(order * log_p + (1 - order) * log_q) / (order - 1)

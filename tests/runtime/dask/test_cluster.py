@@ -115,7 +115,8 @@ def test_datasets_open_shapes_and_client_results(client):
     assert [list(rest.as_numpy_iterator()) for rest in rests] == [[2], [3], [4], [5]]
 
 
-def test_training_gives_the_model_of_one_process(client):
+@pytest.mark.parametrize("wire_bits", [None, 16])
+def test_training_gives_the_model_of_one_process(client, wire_bits):
     def model():
         layers = [
             tf.keras.layers.Dropout(0.5, seed=1, input_shape=(2,)),
@@ -138,7 +139,7 @@ def test_training_gives_the_model_of_one_process(client):
     process = tff.learning.algorithms.build_weighted_fed_avg(
         model,
         tff.learning.optimizers.build_sgdm(0.1),
-        model_aggregator=sa.robust_mean(),
+        model_aggregator=sa.robust_mean(wire_bits=wire_bits),
     )
     kernels = []
     for cluster in (None, client):

@@ -13,7 +13,8 @@ from tff_secagg.aggregators.compose.tensors import Tensor, double
 from tff_secagg.bridge.mark_types import SECRET_DRAW
 
 
-def _fresh_seed() -> Tensor:
+def fresh_seed() -> Tensor:
+    """Return a seed for a stateless op, from the system's entropy."""
     return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int64)
 
 
@@ -21,7 +22,7 @@ def integers(like: Tensor, limit: int) -> Tensor:
     """Return uniform int64 from 0 to ``limit - 1``."""
     return tf.raw_ops.StatelessRandomUniformInt(
         shape=tf.shape(like),
-        seed=_fresh_seed(),
+        seed=fresh_seed(),
         minval=tf.constant(0, tf.int64),
         maxval=tf.constant(limit, tf.int64),
         name=SECRET_DRAW,
@@ -30,9 +31,7 @@ def integers(like: Tensor, limit: int) -> Tensor:
 
 def round_stochastically(tensor: Tensor) -> Tensor:
     """Round each float64 up with a probability equal to its fractional part."""
-    draw = tf.random.stateless_uniform(
-        tf.shape(tensor), _fresh_seed(), dtype=tf.float64
-    )
+    draw = tf.random.stateless_uniform(tf.shape(tensor), fresh_seed(), dtype=tf.float64)
     floor = tf.floor(tensor)
     return floor + double(draw < tensor - floor)
 
@@ -40,7 +39,7 @@ def round_stochastically(tensor: Tensor) -> Tensor:
 def gaussian(like: Tensor) -> Tensor:
     """Return standard normal float64."""
     return tf.raw_ops.StatelessRandomNormal(
-        shape=tf.shape(like), seed=_fresh_seed(), dtype=tf.float64, name=SECRET_DRAW
+        shape=tf.shape(like), seed=fresh_seed(), dtype=tf.float64, name=SECRET_DRAW
     )
 
 
@@ -54,14 +53,12 @@ def add_scaled(tensor: Tensor, draw: Tensor, stddev: Tensor | float) -> Tensor:
     return tf.where(step > 0, tf.math.rint(tensor / step + draw * 1024) * step, tensor)
 
 
-def add_skellam(tensor: Tensor, variance: float) -> Tensor:
+def add_skellam(tensor: Tensor, variance: Tensor | float) -> Tensor:
     """Add the difference of two Poisson draws to each int64."""
-    if variance == 0:
-        return tensor
     gain, loss = (
         tf.raw_ops.StatelessRandomPoisson(
             shape=tf.shape(tensor),
-            seed=_fresh_seed(),
+            seed=fresh_seed(),
             lam=double(variance / 2),
             dtype=tf.int64,
             name=SECRET_DRAW,

@@ -134,6 +134,10 @@ def _rounding_step(of_values: Known, precision: Precision) -> float | None:
     return 8 * of_values.limit_factor / 2.0**precision.bits
 
 
+def _per_weight(error: Tensor, weight: Tensor) -> Tensor:
+    return tf.math.divide_no_nan(error, tensors.double(weight))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Quotient:
     """Sums the values and the weights apart, and divides.
@@ -180,7 +184,11 @@ class _Quotient:
             inputs += pending.limit, own.get("client_count", denominator)
         divided = tensors.apply(self._divide, *inputs)
         own["total_weight"] = divided.weight
-        measurements = chain.merge(own, total.measurements)
+        of_total = dict(total.measurements)
+        if "expected_error" in of_total:
+            error = of_total["expected_error"]
+            of_total["expected_error"] = tensors.apply(_per_weight, error, denominator)
+        measurements = chain.merge(own, of_total)
         return Output(chain.zip_at_server(states), divided.mean, measurements)
 
     def _divide(

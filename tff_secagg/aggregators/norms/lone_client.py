@@ -86,6 +86,6 @@ def guarded(output: Output, sent: Value, known: Known) -> Output:
     result, weight, withheld = tensors.apply(release, output.result, weight, totals)
     if "total_weight" in measurements:
         measurements["total_weight"] = weight
-    if known.adapts:
-        measurements["withheld"] = withheld
+    if known.adapts:  # A sum that withholds rounds itself has counted this one.
+        measurements.setdefault("withheld", withheld)
     return Output(output.state, result, measurements)

@@ -8,10 +8,14 @@ from tff_secagg.aggregators.compose.chain import (
     Chain,
 )
 from tff_secagg.aggregators.compose.transform import Transforms
+from tff_secagg.aggregators.modular.ring import wire_bits_or_none
 from tff_secagg.aggregators.norms.thresholds import NormSetting
 from tff_secagg.aggregators.privacy.budget import MEDIAN, Budget, PrivateFactory
+from tff_secagg.aggregators.privacy.noisy_ring import NoisyRingMean
 from tff_secagg.aggregators.privacy.release import NoisyRelease
 from tff_secagg.aggregators.sums.norm_bounded import NormBoundedSum
+
+_BITS = 32
 
 
 @described
@@ -21,7 +25,8 @@ def private_mean(
     *,
     clip: NormSetting = MEDIAN,
     zero: NormSetting = None,
-    bits: int = 32,
+    bits: int = _BITS,
+    wire_bits: float | None = None,
     transform: Transforms = None,
 ) -> PrivateFactory:
     """Return an unweighted factory for a mean with Gaussian noise from the server.
@@ -37,6 +42,8 @@ def private_mean(
         zero: The L∞ zeroing norm: None, a number or a `Quantile`.
         bits: Bits for each float. At most 44 are used, and at most 26 under a protocol
             that verifies the norm.
+        wire_bits: Instead of ``bits``, as for `robust_mean`. ε stays the same, and the
+            measurements gain ``expected_error`` and ``wrapped``.
         transform: A `Transform`, or a list of them, to run after the clipping. The
             noise is added to what it returns.
 
@@ -56,7 +63,12 @@ def private_mean(
         True
     """
     budget = Budget.of(noise_multiplier, expected_clients, clip, zero)
-    release = NoisyRelease(Gaussian(budget.value_multiplier), budget.expected_clients)
-    noisy_mean = Chain((release,), NormBoundedSum(bits))
+    multiplier, expected = budget.value_multiplier, budget.expected_clients
+    wire_bits = wire_bits_or_none(wire_bits, bits=bits != _BITS)
+    if wire_bits is None:
+        release = NoisyRelease(Gaussian(multiplier), expected)
+        noisy_mean = Chain((release,), NormBoundedSum(bits))
+    else:
+        noisy_mean = Chain((), NoisyRingMean(multiplier, expected, None, wire_bits))
     cost = Gaussian(float(budget.noise_multiplier))
     return budget.factory(transform, noisy_mean, cost)

@@ -1,4 +1,4 @@
-"""The one place where the server adds noise to a sum.
+"""Where the server adds noise to a sum, unless it is a modular one (`noisy_ring.py`).
 
 The central mean, the correlated mean, private metrics, DP-SGD and the votes of a
 private quantile all end in `NoisyRelease`. It also makes the two declarations from
@@ -68,10 +68,15 @@ class NoisyRelease:
             if pending.noise is not None:
                 inputs.append(pending.noise)
             result, stddev = tensors.apply(add_noise, *inputs)
-            result = marked(result, Declaration(costs=costs.to_text([self.cost])))
+            result = declared_noisy(result, self.cost)
             return Output(output.state, result, {"noise_stddev": stddev})
 
         return Built(inner.initialize, next_fn)
+
+
+def declared_noisy(value: Value, cost: Gaussian | Correlated | SampledRows) -> Value:
+    """Declare that all of a value at the server has noise that costs this much."""
+    return marked(value, Declaration(costs=costs.to_text([cost])))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,9 @@ from tff_secagg.accounting.ledger import Ledger
 
 _LABEL_WIDTH = 19
 _ADJACENCY = (
-    "a client's data against none: it sends zeros in every round. Between two versions "
-    "of its data, the sensitivity is twice as large"
+    "a client's data against none: in every round it sends zeros, and does not vote "
+    "on a threshold. Between two versions of its data, the sensitivity is twice as "
+    "large"
 )
 _ONE_ROW = "one row. A person with several rows has less protection"
 _ROW_ADJACENCY = "a client's data with the row against the same data without it"

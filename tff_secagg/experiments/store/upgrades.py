@@ -8,7 +8,11 @@ way, the conversion adds a setting that says so.
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 JsonObject = dict[str, Any]
 
@@ -24,6 +28,8 @@ ALLOW_UNCOVERED = "run/allow_uncovered"
 FITTED_TO, HELD_OUT_ROWS = "fitted_to", "held-out rows"
 # For a private `train`: the noise multiplier, as it was given or found from ε.
 MULTIPLIER = "multiplier"
+# For `train`: the bits of a parameter, if it chose them by the sizes of its clients.
+SIZED_BITS = "sized_bits"
 # With this true, `train` reads and splits its data by the rules before version 4.
 EARLIER_READING = "earlier_reading"
 KEPT_NOTES = ONLY_STATED_NOISE, ALLOW_UNCOVERED, FITTED_TO, EARLIER_READING
@@ -107,3 +113,20 @@ def ledger_rounds(content: JsonObject, usual: str, aborted: int) -> object:
 def noise_buffers_among(names: list[str]) -> list[str]:
     """Return the noise buffers of a checkpoint before version 3, which names them."""
     return [name for name in names if re.search(r"(^|/)noise/\d+$", name)]
+
+
+def with_named_ring_state(
+    saved: Mapping[str, NDArray[np.generic]], first: Mapping[str, NDArray[np.generic]]
+) -> dict[str, NDArray[np.generic]]:
+    """Return a checkpoint's arrays, with those of distributed noise as they are today.
+
+    Before its ring followed the signal, its state was a pair that ended in the seed.
+    The signal is taken from the process's ``first`` state, in which it is not known.
+    """
+    arrays = dict(saved)
+    for name in first.keys() - saved.keys():
+        parent = name.removesuffix("/signal")
+        if f"{parent}/seed" in first and f"{parent}/1" in saved:
+            arrays[f"{parent}/seed"] = arrays.pop(f"{parent}/1")
+            arrays[name] = first[name]
+    return arrays

@@ -43,7 +43,7 @@ def _clear_bytes(segment: Segment) -> int:
     """Return what a tensor takes when it is sent without a protocol."""
     if segment.clear_bytes is None:
         return segment.size * ((segment.largest.bit_length() + 7) // 8)
-    return segment.size * segment.clear_bytes
+    return round(segment.size * segment.clear_bytes)
 
 
 class _Column:
@@ -205,7 +205,8 @@ class Traffic:
         """The largest upload over the size of the same tensors in the clear.
 
         Under ``simulate``, integers that come from floats of the same shape count at
-        the floats' size, and a float split over two integers counts twice.
+        the floats' size, and a float split over two integers counts twice. What
+        ``wire_bits`` sends counts at the size of all the floats that it stands for.
         """
         clear = sum(t.clear_bytes for t in self.tensors if t.direction == "upload")
         if not clear:
@@ -258,7 +259,10 @@ class Traffic:
     def _summary(self) -> str:
         if math.isnan(self.expansion):
             return "No tensor was uploaded."
-        return f"An upload is {self.expansion:.2f}× the same values in the clear."
+        digits = 2 if self.expansion >= 0.1 else 4
+        return (
+            f"An upload is {self.expansion:.{digits}f}× the same values in the clear."
+        )
 
     def __repr__(self) -> str:
         tables = [text_table(*table) for table in self._tables()]

@@ -88,7 +88,7 @@ class Threshold(Protocol):
             raise InputError(
                 f"The sum of {segment.name!r} modulo {modulus} must hide its carries, "
                 "but Threshold would add it in a wider prime field, which reveals "
-                "them. Use Additive or Pairwise."
+                "them. For wire_bits or distributed noise, use Additive or Pairwise."
             )
         return shamir.primes_for(segment.largest * max(clients, 1), self.servers)
 

@@ -188,6 +188,12 @@ _BOUNDED = Rule(
     lambda o: not o.clip == o.zero == "off",
     "{} needs a range to encode: leave --clip or --zero on.",
 )
+_MODULAR = Rule(
+    lambda o: o.protocol != "threshold",
+    "--protocol threshold cannot go with {}: it would add in a wider field, and show "
+    "the carries.",
+)
+_NO_WIRE_BITS = Rule(lambda o: not o.wire_bits, "--wire-bits cannot go with {}.")
 _NOT_PRIVATE = Rule(
     lambda o: not o.is_private, "Privacy chooses its own rounding; leave {} out."
 )
@@ -424,13 +430,18 @@ class Options:
         default=_default_zero,
         rules=[*_MEAN, _FED_AVG, _NO_ZEROING_IF_CORRELATED,
                _provable(lambda o: o.zero in (None, "off"))])]
+    wire_bits: Annotated[float | None, Option(
+        "compress uploads to this for each parameter; it may be under 1", positive, "B",
+        rules=[*_MEAN, _FED_AVG, _NOT_CORRELATED, _MODULAR,
+               _provable(lambda o: False)])]
     bits: Annotated[int | None, Option(
-        "for each parameter", count, "B",
-        rules=[_SECURE, _FED_AVG, _BOUNDED, _NOT_CORRELATED,
+        "or round to this, and add room for the cohort", count, "B",
+        rules=[_SECURE, _FED_AVG, _BOUNDED, _NOT_CORRELATED, _NO_WIRE_BITS,
                _provable(lambda o: False)])]
     rounding: Annotated[Literal["nearest", "stochastic"] | None, Option(
         "to those bits", str, choices=["nearest", "stochastic"], default="nearest",
-        rules=[*_MEAN, _NOT_PRIVATE, _provable(lambda o: o.rounding != "stochastic")])]
+        rules=[*_MEAN, _NOT_PRIVATE, _NO_WIRE_BITS,
+               _provable(lambda o: o.rounding != "stochastic")])]
 
     noise_multiplier: Annotated[float | None, Option(
         "noise / sensitivity", positive, "Z", section="differential privacy",
