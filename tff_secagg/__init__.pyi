@@ -68,6 +68,8 @@ from .processes.evaluation import (
 )
 from .processes.fed_avg import FedAvgState as FedAvgState
 from .processes.fed_avg import build_fed_avg as build_fed_avg
+from .processes.fed_buff import build_fed_buff as build_fed_buff
+from .processes.numpy_fed_avg import build_numpy_fed_avg as build_numpy_fed_avg
 from .processes.vertical import VerticalProcess as VerticalProcess
 from .processes.vertical import VerticalState as VerticalState
 from .processes.vertical import (

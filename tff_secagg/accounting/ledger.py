@@ -55,6 +55,7 @@ class Ledger:
         steps: How many rounds moved the state on. The others were lost to a kill or an
             abort, which matters to correlated noise.
         uncovered: The releases that no noise covers.
+        max_participations: If set, no client is in more of those steps.
     """
 
     delta: float
@@ -63,6 +64,7 @@ class Ledger:
     other_calls: Counter[Costs] = dataclasses.field(default_factory=Counter)
     steps: int = 0
     uncovered: tuple[str, ...] = ()
+    max_participations: int | None = None
 
     def __post_init__(self) -> None:
         accounting.check_delta(self.delta)
@@ -129,4 +131,9 @@ class Ledger:
 
     def _epsilon_at(self, delta: float, rate: float | None) -> float:
         lost = max(self.rounds.total() - self.steps, 0)
-        return accounting.epsilon(self.rounds, delta, rate, lost, self.other_calls)
+        rounds = self.rounds
+        if self.max_participations is not None:
+            # Only a client's own rounds tell of it, and any lost one may be its own.
+            most = self.max_participations + lost
+            rounds = Counter({costs: min(n, most) for costs, n in rounds.items()})
+        return accounting.epsilon(rounds, delta, rate, lost, self.other_calls)

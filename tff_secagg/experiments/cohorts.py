@@ -108,6 +108,7 @@ class Sampling:
         rate: Or else each client's chance to be in each.
         secret: ε rests on those chances, so no seed may predict or repeat them.
         separation: How far apart a client's rounds must be, and how many it may have.
+        fixed_size: The size of a buffer. ``size`` is then how many train at once.
     """
 
     streams: Streams
@@ -116,6 +117,7 @@ class Sampling:
     rate: float | None = None
     secret: bool = False
     separation: Separation | None = None
+    fixed_size: int | None = None
 
     def checked_for(self, population: int) -> Sampling:
         """Return it with a size or a rate that this population can meet."""
@@ -139,7 +141,7 @@ class Sampling:
                     "sampling_rate does not ensure. Give cohort_size instead."
                 )
             return self
-        size = population if self.size is None else self.size
+        size = self.fixed_size or self.size or population
         if not 1 <= size <= population:
             raise InputError(
                 f"A cohort of {size} cannot be drawn from {population} clients."

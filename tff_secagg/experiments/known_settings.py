@@ -14,6 +14,8 @@ from tff_secagg.data.batches import FreshBatches
 from tff_secagg.experiments.process import Process, State, shapes, weights_of
 from tff_secagg.experiments.store.manifest import describe
 from tff_secagg.experiments.store.state_arrays import named_leaves
+from tff_secagg.processes.fed_buff import BufferedProcess
+from tff_secagg.processes.numpy_fed_avg import NumpyFedAvg
 from tff_secagg.runtime.settings import Settings
 
 
@@ -36,6 +38,8 @@ def known_settings(
         "clients": len(population) if isinstance(population, Sized) else None,
         "shapes": shapes(weights_of(process, state)),
     }
+    if isinstance(process, BufferedProcess):
+        known |= dataclasses.asdict(process.buffering)
     if isinstance(clients, FreshBatches):
         known["batches"] = repr(clients)
     if hasattr(process, "get_hparams"):
@@ -45,9 +49,12 @@ def known_settings(
 
 
 def _aggregators(process: Process) -> list[str]:
+    computations = [process.next, process.initialize]
+    if isinstance(process, NumpyFedAvg):
+        computations = [process.first_state]
     calls = [
         comparable(call)
-        for computation in (process.next, process.initialize)
+        for computation in computations
         if isinstance(computation, tff.framework.ConcreteComputation)
         for call in aggregators_in(computation)
     ]

@@ -14,6 +14,7 @@ from tff_secagg.bridge.keras_versions import refuse_keras_3
 from tff_secagg.errors import InputError
 from tff_secagg.experiments.store.state_arrays import named_leaves
 from tff_secagg.processes.checks import check_model_fn
+from tff_secagg.processes.numpy_fed_avg import NumpyFedAvg
 
 # Each process chooses the type of its own state, weights and output.
 State = Any
@@ -26,6 +27,16 @@ class Process(Protocol):
     def initialize(self) -> State: ...
 
     def next(self, state: State, data: State, /) -> State: ...
+
+
+def traced_next(process: Process) -> tff.Computation | None:
+    """Return the one computation that a round calls, if it is known to be one."""
+    next_round: object = process.next
+    if isinstance(process, NumpyFedAvg):
+        next_round = process.computation
+    if isinstance(next_round, tff.framework.ConcreteComputation):
+        return next_round
+    return None
 
 
 def weights_of(process: Process, state: State) -> State:

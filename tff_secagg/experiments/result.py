@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from tff_secagg.experiments.store.journal import Record
+from tff_secagg.experiments.store.journal import ClientId, Record
 from tff_secagg.experiments.store.tables import clients_table
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class ExperimentResult:
             the last row shows.
         privacy: A private run's `PrivacyStatement`, which says what that ε means.
         folder: Where the run is stored, if it is.
+        client_states: Given ``client_state``, that of each client who finished a round,
+            by id. It is empty for a private run, which keeps them in ``secret/``.
 
     Example:
         >>> import types
@@ -52,6 +54,7 @@ class ExperimentResult:
     _records: Sequence[Record] = ()
     privacy: PrivacyStatement | None = None
     folder: Path | None = None
+    client_states: Mapping[ClientId, State] = dataclasses.field(default_factory=dict)
 
     @property
     def covered_epsilon(self) -> float | None:

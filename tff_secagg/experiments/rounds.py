@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from tff_secagg.bridge.process_wide import keras_back_to_eager
 from tff_secagg.errors import RoundAborted
+from tff_secagg.experiments.client_memory import ClientMemory, without_client_states
 from tff_secagg.experiments.cohorts import CohortSource
 from tff_secagg.experiments.privacy.guard import BudgetSpent, PrivacyGuard
 from tff_secagg.experiments.process import (
@@ -31,7 +32,16 @@ from tff_secagg.experiments.rows import (
 )
 from tff_secagg.experiments.store.journal import Record, Row
 from tff_secagg.network import Report
-from tff_secagg.runtime.round_context import ObservedCall, RoundContext, in_round
+from tff_secagg.runtime.round_context import (
+    ObservedCall,
+    Roster,
+    RoundContext,
+    in_round,
+)
+
+
+class CannotGoOn(Exception):
+    """No further round is possible, for the reason that the message gives."""
 
 
 class LeakRecorder:
@@ -66,6 +76,7 @@ class Rounds:
 
     Attributes:
         context: The run's simulation, settings and observers. Each round gets a copy.
+        memory: The clients' own states, if they have any.
     """
 
     process: Process
@@ -74,6 +85,7 @@ class Rounds:
     context: RoundContext
     guard: PrivacyGuard
     leaks: LeakRecorder
+    memory: ClientMemory | None
 
     def run(
         self, state: State, number: int, *, evaluating: bool
@@ -110,8 +122,7 @@ class Rounds:
     ) -> tuple[State, Row]:
         try:
             with in_round(context), self.guard.training():
-                output = self.process.next(state, data)
-                state, metrics = split_output(self.process, output)
+                state, metrics = self._next(state, data, context.roster)
                 if self.guard.cost.separation is not None:
                     self.guard.buffers.end_round(state, metrics)
         except RoundAborted as error:
@@ -122,6 +133,19 @@ class Rounds:
             return state, self._own_columns(context.reports, aborted=True)
         own = self._own_columns(context.reports, aborted=False)
         return state, metric_columns(metrics, taken=own) | own
+
+    def _next(
+        self, state: State, data: object, roster: Roster | None
+    ) -> tuple[State, object]:
+        """Call the process, and return its new state and its metrics."""
+        if self.memory is None:
+            return split_output(self.process, self.process.next(state, data))
+        assert roster is not None
+        next_round: Callable[..., State] = self.process.next
+        output = next_round(state, data, self.memory.of_cohort(roster.ids))
+        output, client_states = without_client_states(output)
+        self.memory.update(roster.ids, client_states)
+        return split_output(self.process, output)
 
     def _scores(self, state: State, training: RoundContext) -> Row:
         if self.evaluate is None:

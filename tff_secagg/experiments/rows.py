@@ -97,11 +97,11 @@ def condition_columns(reports: Sequence[Report], settings: Settings) -> Row:
 def record_of(
     row: Row, reports: Sequence[Report], ids: Sequence[Hashable] | None
 ) -> Record:
-    """Return a round's record. Clients without ids are known by their positions."""
+    """Return a round's record. Without ``ids``, those of its last call serve."""
     if ids is None:
         ids = ()
         if reports:
-            ids = range(len(reports[-1].traffic.uploaded))
+            ids = reports[-1].ids
     # A call with another number of clients is not this cohort's.
     own = [report for report in reports if len(report.traffic.uploaded) == len(ids)]
     # The first call that a client missed gives the reason.
@@ -112,7 +112,7 @@ def record_of(
         usual = "counted"
     else:
         usual = "drawn"
-    stored = [_stored(client) for client in ids]
+    stored = [stored_id(client) for client in ids]
     clients: dict[str, list[ClientId]] = {}
     for position, client in enumerate(stored):
         clients.setdefault(absent.get(position, usual), []).append(client)
@@ -120,7 +120,8 @@ def record_of(
     return Record(row, clients, [stored[at] for at in cheated])
 
 
-def _stored(client: Hashable) -> ClientId:
+def stored_id(client: Hashable) -> ClientId:
+    """Return an id as JSON can hold it."""
     if isinstance(client, int | np.integer):
         return int(client)
     if isinstance(client, bytes):

@@ -11,13 +11,6 @@ from tff_secagg.network.dropout import DropoutById
 from tff_secagg.runtime.settings import Settings
 from tff_secagg.support import limits
 
-# The settings that draw at random, and their arguments that may differ by client.
-_BY_CLIENT = {
-    "dropout": ("rate",),
-    "network": ("uplink", "downlink", "latency", "compute"),
-    "attack": (),
-}
-
 
 def fitted_settings(
     given: Settings,
@@ -37,30 +30,13 @@ def fitted_settings(
                 f"run has {population.size:,}."
             )
         given.attack._attackers(population.ids)  # Refuses an id that nobody has.
+    if population is not None:
+        given = given.by_id(population.ids)
     fitted = {}
-    for name, arguments in _BY_CLIENT.items():
-        if (setting := getattr(given, name)) is None:
-            continue
-        by_id = {}
-        for argument in arguments:
-            numbers = getattr(setting, argument)
-            if population is not None and isinstance(numbers, tuple):
-                label = f"The {name}'s {argument}"
-                by_id[argument] = _by_id(label, numbers, population)
-        seed = streams.varied(setting.seed)
-        fitted[name] = dataclasses.replace(setting, seed=seed, **by_id)
+    for name in "dropout", "network", "attack":
+        if (setting := getattr(given, name)) is not None:
+            seed = streams.varied(setting.seed)
+            fitted[name] = dataclasses.replace(setting, seed=seed)
     if draws_by_id and "dropout" in fitted:
         fitted["dropout"] = DropoutById(**vars(fitted["dropout"]))
     return dataclasses.replace(given, **fitted)
-
-
-def _by_id(
-    name: str, numbers: tuple[float, ...], population: Population
-) -> dict[object, float]:
-    """Tie numbers to clients, since a client's place in the cohort changes."""
-    if len(numbers) != population.size:
-        raise InputError(
-            f"{name} has {len(numbers)} entries, but a run needs one for each of its "
-            f"{population.size:,} clients, in their order."
-        )
-    return dict(zip(population.ids, numbers, strict=True))

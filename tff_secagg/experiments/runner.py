@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,8 @@ import tensorflow_federated as tff
 from tff_secagg.accounting.ledger import Ledger
 from tff_secagg.errors import InputError
 from tff_secagg.experiments import callbacks
+from tff_secagg.experiments.buffered.rounds import BufferedRounds, check_buffered_run
+from tff_secagg.experiments.client_memory import ClientMemory, check_signature
 from tff_secagg.experiments.cohorts import (
     ONE_CLIENT,
     Population,
@@ -45,20 +48,24 @@ from tff_secagg.experiments.process import (
     State,
     final_model,
     initial_state,
+    traced_next,
 )
 from tff_secagg.experiments.progress import progress_bar
 from tff_secagg.experiments.result import ExperimentResult
-from tff_secagg.experiments.rounds import LeakRecorder, Rounds
+from tff_secagg.experiments.rounds import CannotGoOn, LeakRecorder, Rounds
 from tff_secagg.experiments.run_settings import fitted_settings
 from tff_secagg.experiments.storage import Storage
+from tff_secagg.experiments.store.checkpoints import digest_of
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record
 from tff_secagg.experiments.store.manifest import MODEL
 from tff_secagg.experiments.store.models import check_saves
+from tff_secagg.experiments.store.shelf import Shelf
 from tff_secagg.experiments.store.sweeps import is_in_sweep
 from tff_secagg.experiments.store.tables import columns_of
 from tff_secagg.experiments.store.upgrades import ALLOW_UNCOVERED, INDEPENDENT_STREAMS
 from tff_secagg.experiments.streams import Streams
+from tff_secagg.processes.fed_buff import BufferedProcess, Buffering
 from tff_secagg.protocols import Plaintext
 from tff_secagg.runtime.round_context import RoundContext, in_round
 from tff_secagg.runtime.settings import Settings
@@ -77,6 +84,7 @@ def run_experiment(
     *,
     cohort_size: int | None = None,
     sampling_rate: float | None = None,
+    client_state: State = None,
     seed: int = 0,
     keras_model_fn: Callable[[], tf.keras.Model] | None = None,
     evaluate: Evaluate | None = None,
@@ -119,9 +127,14 @@ def run_experiment(
         cohort_size: How many clients to draw for each round, without replacement and
             from the seed and the round's number alone. By default all take part.
             Under correlated noise they take turns, in an order that the seed fixes.
+            For `build_fed_buff` it is how many train at once.
         sampling_rate: Or let each client join each round with this probability. With
             the server's noise and a ``next`` that is a TFF computation, ε then claims
             amplification, and no seed fixes the cohorts.
+        client_state: The state with which each client starts: arrays, in any
+            containers. The run keeps each client's own between its rounds. ``next``
+            then takes the cohort's as a third argument, and returns their new ones
+            last, with None for a client that keeps what it had.
         seed: Fixes the cohorts, and the first weights given ``keras_model_fn``. It
             also varies the draws of the simulation's dropout, network and attack.
         keras_model_fn: Builds the Keras model that the process trains. It is called
@@ -196,18 +209,31 @@ def run_experiment(
     if stored is not None and stored.notes.get(ALLOW_UNCOVERED):
         allow_uncovered = True
 
-    cost = RoundCost(process.next, privacy, delta, stored)
+    shelf, memory = Shelf(), None
+    if client_state is not None:
+        memory = ClientMemory(client_state, shelf)
+    check_signature(traced_next(process), remembers=memory is not None)
+    cost = RoundCost(traced_next(process), privacy, delta, stored)
     amplified = can_be_amplified(cost, sampling_rate)
     streams = Streams.of_run(seed, stored)
     sampling = Sampling(
         streams, rounds, cohort_size, sampling_rate, amplified, cost.separation
     )
-    cohort = cohort_source(clients, sampling)
     population = population_of(clients, sampling)
+    if memory is not None and population is None:
+        raise InputError(
+            "client_state needs to know who is who, which a function of the round "
+            "does not say. Pass all the clients."
+        )
     simulation = current_simulation()
     if simulation is None:
         # Skipping a small cohort would give away its size.
         simulation = simulate(min_clients=0) if amplified else simulate()
+    buffering = process.buffering if isinstance(process, BufferedProcess) else None
+    if buffering is not None:
+        check_buffered_run(buffering, population, sampling, simulation.settings)
+        sampling = dataclasses.replace(sampling, fixed_size=buffering.buffer_size)
+    cohort = cohort_source(clients, sampling)
     conditions = fitted_settings(
         simulation.settings, streams, population, draws_by_id=amplified
     )
@@ -222,10 +248,11 @@ def run_experiment(
     guard = PrivacyGuard(
         cost,
         scope,
-        _empty_ledger(cost, sampling, population, conditions, delta),
-        secret_columns(process, sampling, cost),
+        _empty_ledger(cost, sampling, population, conditions, delta, buffering),
+        secret_columns(process, sampling, cost, remembers=memory is not None),
         allow_uncovered,
         max_epsilon,
+        keeps_client_state=memory is not None,
     )
     guard.check_before_start()
     leaks = LeakRecorder()
@@ -249,10 +276,12 @@ def run_experiment(
             known = known_settings(process, state, clients, simulation.settings)
             known |= {"seed": seed, "cohort_size": cohort_size}
             known |= {"sampling_rate": sampling_rate}
+            if memory is not None:
+                known["client_state"] = digest_of(memory.first)
             recorded = {f"run/{name}": value for name, value in known.items()}
             recorded[INDEPENDENT_STREAMS] = streams.independent
             recorded = {**(settings or {}), **recorded}
-            storage = Storage(folder, guard, checkpoint_every)
+            storage = Storage(folder, guard, shelf, checkpoint_every)
             state, records = storage.open(
                 state, rounds, recorded, notes or {}, overwrite=overwrite
             )
@@ -261,7 +290,10 @@ def run_experiment(
         bar = stack.enter_context(progress_bar(len(records), rounds, "round", progress))
         after_round.append(callbacks.Progress(bar))
 
-        steps = Rounds(process, cohort, evaluate, context, guard, leaks)
+        steps: Rounds | BufferedRounds
+        steps = Rounds(process, cohort, evaluate, context, guard, leaks, memory)
+        if buffering is not None and population is not None:
+            steps = BufferedRounds(steps, population, sampling, shelf, state)
         state = _loop(steps, state, records, rounds, evaluate_every, after_round)
 
         if folder is not None:
@@ -277,11 +309,11 @@ def run_experiment(
         model = final_model(process, state, model)
         if folder is not None and model is not None:
             folder.save_model(model)
-    return _result(state, model, records, guard, folder)
+    return _result(state, model, records, guard, folder, memory)
 
 
 def _loop(
-    steps: Rounds,
+    steps: Rounds | BufferedRounds,
     state: State,
     records: list[Record],
     rounds: int,
@@ -289,7 +321,7 @@ def _loop(
     after_round: Sequence[callbacks.Callback],
 ) -> State:
     """Run the remaining rounds, add them to ``records``, and return the last state."""
-    guard = steps.guard
+    guard, obstacle = steps.guard, None
     for number in range(len(records) + 1, rounds + 1):
         if not guard.affords(1):
             break
@@ -299,16 +331,19 @@ def _loop(
             state, record = steps.run(state, number, evaluating=evaluating)
         except BudgetSpent:
             break
+        except CannotGoOn as error:
+            obstacle = str(error)
+            break
         records.append(record)
         row = guard.published(record.metrics)
         for callback in after_round:
             callback.after_round(callbacks.FinishedRound(state, record, row))
     if len(records) < rounds:
-        tqdm.write(
-            f"Stopped after {len(records)} of {rounds} rounds: another would take ε "
-            f"from {guard.ledger.covered_epsilon:.4g} past {guard.budget:g}.",
-            sys.stderr,
-        )
+        if obstacle is None:
+            spent = guard.ledger.covered_epsilon
+            obstacle = f"another would take ε from {spent:.4g} past {guard.budget:g}"
+        stopped = f"Stopped after {len(records)} of {rounds} rounds"
+        tqdm.write(f"{stopped}: {obstacle}.", sys.stderr)
     return state
 
 
@@ -318,13 +353,16 @@ def _result(
     records: list[Record],
     guard: PrivacyGuard,
     folder: RunFolder | None,
+    memory: ClientMemory | None,
 ) -> ExperimentResult:
     rows = [guard.published(record.metrics) for record in records]
     history = pd.DataFrame(rows, columns=columns_of(rows))
     statement = guard.statement()
     path = None if folder is None else folder.path
     if statement is None:
-        return ExperimentResult(history, state, model, None, records, folder=path)
+        return ExperimentResult(
+            history, state, model, None, records, None, path, memory or {}
+        )
     epsilon = statement.epsilon
     return ExperimentResult(history, state, model, epsilon, (), statement, path)
 
@@ -340,9 +378,12 @@ def _empty_ledger(
     population: Population | None,
     conditions: Settings,
     delta: float,
+    buffering: Buffering | None,
 ) -> Ledger:
     if cost.audit is not None:
         cost.audit.epsilon(1, delta)  # What has no ε is refused before any release.
+    if buffering is not None and cost.separation is None:
+        return Ledger(delta, max_participations=buffering.max_participations)
     if not sampling.secret:
         return Ledger(delta)
     assert population is not None and sampling.rate is not None

@@ -16,6 +16,7 @@ from tff_secagg.experiments.store.checkpoints import Checkpoint
 from tff_secagg.experiments.store.folder import RunFolder
 from tff_secagg.experiments.store.journal import Record
 from tff_secagg.experiments.store.manifest import Manifest
+from tff_secagg.experiments.store.shelf import Shelf
 from tff_secagg.experiments.store.state_arrays import from_arrays, to_arrays
 from tff_secagg.experiments.store.upgrades import (
     ONLY_STATED_NOISE,
@@ -29,9 +30,13 @@ class Storage:
     """The callback that writes to a folder, which its caller has locked."""
 
     def __init__(
-        self, folder: RunFolder, guard: PrivacyGuard, checkpoint_every: int
+        self,
+        folder: RunFolder,
+        guard: PrivacyGuard,
+        shelf: Shelf,
+        checkpoint_every: int,
     ) -> None:
-        self._folder, self._guard = folder, guard
+        self._folder, self._guard, self._shelf = folder, guard, shelf
         self._checkpoint_every = checkpoint_every
         self._ledger_path = folder.path / ledger_file.LEDGER
         self._records: list[Record] = []
@@ -68,6 +73,7 @@ class Storage:
         if saved:
             arrays = with_named_ring_state(saved.arrays, start.arrays)
             start, state = saved, from_arrays(arrays, state)
+            folder.load_shelf(saved, self._shelf)
         if len(start.records) > rounds:
             raise InputError(
                 f"{folder.path} has already run {len(start.records)} rounds, which is "
@@ -84,7 +90,7 @@ class Storage:
         folder.begin(settings, notes, start, private=self._has_secret_folder)
         self._write_ledger()
         if saved is None:
-            folder.save_checkpoint(start.arrays)
+            folder.save_checkpoint(start.arrays, self._shelf)
         self._write_history()
         guard.on_change = self._follow_guard
         return state, list(start.records)
@@ -98,7 +104,9 @@ class Storage:
     def save(self, state: State) -> None:
         """Save a checkpoint, unless there is one of these rounds."""
         if self._saved_rounds < len(self._records):
-            self._folder.save_checkpoint(to_arrays(state), self._guard.buffers.names)
+            self._folder.save_checkpoint(
+                to_arrays(state), self._shelf, self._guard.buffers.names
+            )
             self._saved_rounds = len(self._records)
 
     def _take_up_ledger(self, stored: Manifest, saved: Checkpoint | None) -> None:

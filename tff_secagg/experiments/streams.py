@@ -20,6 +20,7 @@ class Purpose(enum.IntEnum):
     COHORT = 2
     PARTITION = 3
     BATCHES = 4
+    STARTS = 5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Protocol, TypeVar, runtime_checkable
 
@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_secagg.bridge.client_code import ClientCode
 from tff_secagg.errors import InputError
 from tff_secagg.executor.tensors import Array
 from tff_secagg.frontend import containers, types
@@ -31,11 +32,15 @@ class Members(Protocol):
 
 @dataclass(frozen=True)
 class ClientValues:
-    """A client-placed argument, whose members are converted when their turn comes."""
+    """A client-placed argument, whose members are converted when their turn comes.
+
+    With ``code``, the members are the data from which that computes the argument.
+    """
 
     members: Members
     member_type: tff.Type
     path: types.Path
+    code: ClientCode | None = None
 
     @property
     def name(self) -> str:
@@ -87,7 +92,12 @@ class Arguments:
         return sizes.pop() if sizes else default
 
     def _add(self, value: object, type_spec: tff.Type, path: types.Path) -> None:
-        if types.is_per_client(type_spec):
+        if isinstance(value, ClientCode):
+            code = replace(value, clients=())  # A worker is sent only its own clients.
+            self.clients.append(
+                ClientValues(value.clients, type_spec.member, path, code)
+            )
+        elif types.is_per_client(type_spec):
             members = containers.rows(value, type_spec.member)
             if not isinstance(members, Members) or isinstance(
                 members, Mapping | str | bytes

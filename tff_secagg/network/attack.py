@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_secagg.errors import InputError
-from tff_secagg.network.by_client import Floats, as_id
+from tff_secagg.network.by_client import Floats, as_id, uniform_by_id
 from tff_secagg.protocols.parties import Cheat
 from tff_secagg.support import checks, limits
 
@@ -32,7 +33,8 @@ class Attack:
     refused. Give it to `simulate`.
 
     Args:
-        clients: The attackers' positions. In `run_experiment` they are client ids.
+        clients: The attackers' positions. In `run_experiment` and ``run.cohort`` they
+            are client ids.
         fraction: Instead of ``clients``: this share of the clients, rounded, and the
             same ones in every round. In `run_experiment` it is a share of all clients.
         scale: What the update is multiplied by. −1 flips its sign.
@@ -113,6 +115,13 @@ class Attack:
                 f"{len(population)} clients, such as {list(population[:2])}."
             )
         return frozenset(self.clients)
+
+    def _attackers_among(self, ids: Sequence[Hashable]) -> frozenset[Hashable]:
+        """Return who attacks among some clients, of a population that is not known."""
+        if self.clients is not None:
+            return frozenset(self.clients)
+        chances = uniform_by_id(f"attack/{self.seed}", ids)[:, 0]
+        return frozenset(itertools.compress(ids, chances < (self.fraction or 0)))
 
     def _changed(
         self, arrays: list[Floats], norm: float | None, *occasion: int

@@ -11,7 +11,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -186,6 +186,13 @@ class Dropout:
                     )
                 departures.remove(name(number), phase)
         return departures
+
+    def _loses_upload(self, client: Hashable, occasion: int) -> bool:
+        """Tell whether a client that works alone vanishes before its upload is in."""
+        (rate,) = by_client.look_up("Dropout's rate", self.rate, [0], [client])
+        seed = f"dropout/{self.seed}/{occasion}"
+        whether, when, *_ = by_client.uniform_by_id(seed, [client])[0]
+        return bool(whether < rate) and _random_phase(when, [START]) != AFTER_UPLOAD
 
     def _with_phases(self, named: _Named) -> Mapping[int, str]:
         if isinstance(named, Mapping):

@@ -37,6 +37,14 @@ def check_optimizer(name: str, optimizer: object) -> None:
         )
 
 
+def checked_server_optimizer(given: object) -> tff.learning.optimizers.Optimizer:
+    """Return the server's optimizer. The default, SGD at rate 1, simply averages."""
+    if given is None:
+        return tff.learning.optimizers.build_sgdm(1.0)
+    check_optimizer("server_optimizer_fn", given)
+    return given
+
+
 def check_usual_training(model: object) -> None:
     """Refuse a Keras model with a training step of its own, which would be ignored."""
     owners = [model, *type(model).__mro__]

@@ -2,7 +2,7 @@
 
 In a round the server broadcasts the model, each client trains it on its own data, and
 an aggregator averages the clients' updates. The server's optimizer then takes that mean
-as a gradient. `next_round`, inside `build_fed_avg`, is just those steps; their tensor
+as a gradient. `next_round` and `FedAvgServer.step` are just those steps; their tensor
 maths is in `fed_avg_steps.py`.
 
 TFF has a FedAvg too. This one sums everything securely by default, metrics included,
@@ -20,13 +20,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_secagg.aggregators.compose.adapters import AnyFactory
-from tff_secagg.aggregators.factories import robust_mean
-from tff_secagg.aggregators.privacy.noisy_metrics import no_metrics
-from tff_secagg.aggregators.sums.metrics import secure_metrics
-from tff_secagg.bridge.marks import adds_noise
-from tff_secagg.bridge.noise_flow import exposes_its_argument
 from tff_secagg.bridge.process_wide import keras_back_to_eager
 from tff_secagg.errors import InputError
+from tff_secagg.processes.aggregation import Aggregation
 from tff_secagg.processes.fed_avg_steps import FedAvgSteps, Weighting
 from tff_secagg.processes.typed import (
     Hparams,
@@ -36,7 +32,6 @@ from tff_secagg.processes.typed import (
     federated,
     tensorflow,
 )
-from tff_secagg.support import checks
 
 
 class FedAvgState(NamedTuple):
@@ -138,53 +133,24 @@ def build_fed_avg(
         >>> print(metrics["training"]["loss"], state.round_number)
         9.0 1
     """
-    if server_optimizer_fn is None:
-        server_optimizer_fn = tff.learning.optimizers.build_sgdm(1.0)
-    if model_aggregator is None:
-        model_aggregator = robust_mean()
     steps = FedAvgSteps(
         model_fn, client_optimizer_fn, server_optimizer_fn, client_learning_rate_fn
     )
     weighting = Weighting.of(client_weighting)
     train = steps.client_training(
-        faulty=faulty_clients,
-        weighting=weighting,
-        proximal_strength=checks.within("proximal_strength", proximal_strength, 0),
+        scaled=faulty_clients, weighting=weighting, proximal_strength=proximal_strength
     )
     distributor = _distributor(model_distributor, steps.weights_type)
-    local_type = train.type_signature.result
-    aggregator = _aggregator(model_aggregator, local_type.update)
-    if weighting is Weighting.GIVEN and not aggregator.is_weighted:
-        raise InputError(
-            "This model_aggregator is unweighted, so it would ignore the weights of "
-            "client_weighting='given'."
-        )
-
-    if private is None:
-        private = adds_noise(aggregator.next)
-    if metrics_aggregator is None:
-        metrics_aggregator = no_metrics() if private else secure_metrics()
-    aggregate_metrics = metrics_aggregator(steps.metric_finalizers)
-    if private:
-        _check_metrics_are_private(aggregate_metrics, local_type.metrics)
-
-    @federated()
-    def initialize() -> tff.Value:
-        return tff.federated_zip(
-            FedAvgState(
-                tff.federated_eval(tensorflow()(steps.initial_weights), tff.SERVER),
-                tff.federated_value(np.int32(0), tff.SERVER),
-                tff.federated_eval(tensorflow()(steps.initial_hparams), tff.SERVER),
-                tff.federated_eval(tensorflow()(steps.initial_optimizer), tff.SERVER),
-                distributor.initialize(),
-                aggregator.initialize(),
-            )
-        )
-
-    state_type = initialize.type_signature.result
+    aggregation = Aggregation(
+        train.type_signature.result.update,
+        model_aggregator,
+        metrics_aggregator,
+        private,
+    )
+    server = FedAvgServer(steps, aggregation, weighting, distributor.initialize)
     data_type = tff.FederatedType(train.type_signature.parameter[0], tff.CLIENTS)
 
-    @federated(state_type, data_type)
+    @federated(server.state_type, data_type)
     def next_round(
         state: tff.Value, client_data: tff.Value
     ) -> tff.learning.templates.LearningProcessOutput:
@@ -195,18 +161,60 @@ def build_fed_avg(
         )
         sent_hparams = tff.federated_broadcast(hparams)
         local = tff.federated_map(train, (client_data, sent.result, sent_hparams))
+        return server.step(state, local, hparams, sent.state, sent.measurements)
 
-        if aggregator.is_weighted:
-            mean = aggregator.next(state.aggregator, local.update, local.weight)
-        else:
-            mean = aggregator.next(state.aggregator, local.update)
-        # Under privacy, even whether a client had usable data must stay hidden.
-        effective = tff.federated_value(1, tff.CLIENTS) if private else local.effective
-        effective_clients = tff.federated_secure_sum(effective, 1)
-        metrics = aggregate_metrics(local.metrics)
+    return server.process(next_round, tff.learning.templates.LearningProcess)
 
+
+class FedAvgServer:
+    """The server's side of FedAvg, which `build_fed_buff` shares."""
+
+    def __init__(
+        self,
+        steps: FedAvgSteps,
+        aggregation: Aggregation,
+        weighting: Weighting,
+        first_distributor_state: Callable[[], tff.Value],
+    ) -> None:
+        if weighting is Weighting.GIVEN and not aggregation.mean.is_weighted:
+            raise InputError(
+                "This model_aggregator is unweighted, so it would ignore the weights "
+                "of client_weighting='given'."
+            )
+        self._steps, self._aggregation = steps, aggregation
+
+        def at_server(function: Callable[[], object]) -> tff.Value:
+            return tff.federated_eval(tensorflow()(function), tff.SERVER)
+
+        @federated()
+        def initialize() -> tff.Value:
+            state = FedAvgState(
+                at_server(steps.initial_weights),
+                tff.federated_value(np.int32(0), tff.SERVER),
+                at_server(steps.initial_hparams),
+                at_server(steps.initial_optimizer),
+                first_distributor_state(),
+                aggregation.mean.initialize(),
+            )
+            return tff.federated_zip(state)
+
+        self._initialize = initialize
+        self.state_type = initialize.type_signature.result
+
+    def step(
+        self,
+        state: tff.Value,
+        local: tff.Value,
+        hparams: tff.Value,
+        distributor_state: tff.Value,
+        distributor_measurements: tff.Value,
+    ) -> tff.learning.templates.LearningProcessOutput:
+        """Average the clients' outcomes, and step the optimizer."""
+        mean, metrics, effective_clients = self._aggregation.next(
+            state.aggregator, local, self._steps.metric_finalizers
+        )
         weights, optimizer, round_number = tff.federated_map(
-            tensorflow()(steps.apply_update),
+            tensorflow()(self._steps.apply_update),
             (
                 state.global_model_weights,
                 state.optimizer,
@@ -215,10 +223,10 @@ def build_fed_avg(
             ),
         )
         new_state = FedAvgState(
-            weights, round_number, hparams, optimizer, sent.state, mean.state
+            weights, round_number, hparams, optimizer, distributor_state, mean.state
         )
         measurements = OrderedDict(
-            broadcast=sent.measurements,
+            broadcast=distributor_measurements,
             aggregation=mean.measurements,
             training=metrics,
             round_number=round_number,
@@ -228,59 +236,43 @@ def build_fed_avg(
             tff.federated_zip(new_state), tff.federated_zip(measurements)
         )
 
-    keras_back_to_eager()
-    return _learning_process(initialize, next_round, server_optimizer_fn)
+    def process(
+        self,
+        next_round: tff.Computation,
+        kind: type[tff.learning.templates.LearningProcess],
+    ) -> tff.learning.templates.LearningProcess:
+        """Add the getters and setters that TFF's ``LearningProcess`` has."""
+        keras_back_to_eager()
+        state_type, optimizer = self.state_type.member, self._steps.server_optimizer
 
+        @tensorflow(state_type)
+        def get_weights(state: FedAvgState) -> tff.learning.models.ModelWeights:
+            return state.global_model_weights
 
-def _check_metrics_are_private(aggregate: object, metrics_type: tff.Type) -> None:
-    """Refuse an aggregation of metrics that releases any of them without noise."""
-    if callable(aggregate):
-        at_clients = tff.FederatedType(metrics_type, tff.CLIENTS)
-        traced = federated(at_clients)(lambda metrics: aggregate(metrics))
-        if not exposes_its_argument(traced):
-            return
-    raise InputError(
-        "These training metrics would be outside the privacy budget. Use "
-        "private_metrics(), or pass private=False to release them all the same."
-    )
+        @tensorflow(state_type, state_type.global_model_weights)
+        def set_weights(
+            state: FedAvgState, weights: tff.learning.models.ModelWeights
+        ) -> FedAvgState:
+            return state._replace(global_model_weights=weights)
 
+        @tensorflow(state_type)
+        def get_hparams(state: FedAvgState) -> dict[str, Hparams]:
+            server = optimizer.get_hparams(state.optimizer)
+            return OrderedDict(client=state.client_hparams, server=server)
 
-def _learning_process(
-    initialize: tff.Computation,
-    next_round: tff.Computation,
-    server_optimizer: Optimizer,
-) -> tff.learning.templates.LearningProcess:
-    """Add the getters and setters that TFF's ``LearningProcess`` has."""
-    state_type = initialize.type_signature.result.member
+        @tensorflow(state_type, get_hparams.type_signature.result)
+        def set_hparams(state: FedAvgState, hparams: dict[str, Hparams]) -> FedAvgState:
+            changed = optimizer.set_hparams(state.optimizer, hparams["server"])
+            return state._replace(client_hparams=hparams["client"], optimizer=changed)
 
-    @tensorflow(state_type)
-    def get_weights(state: FedAvgState) -> tff.learning.models.ModelWeights:
-        return state.global_model_weights
-
-    @tensorflow(state_type, state_type.global_model_weights)
-    def set_weights(
-        state: FedAvgState, weights: tff.learning.models.ModelWeights
-    ) -> FedAvgState:
-        return state._replace(global_model_weights=weights)
-
-    @tensorflow(state_type)
-    def get_hparams(state: FedAvgState) -> dict[str, Hparams]:
-        server = server_optimizer.get_hparams(state.optimizer)
-        return OrderedDict(client=state.client_hparams, server=server)
-
-    @tensorflow(state_type, get_hparams.type_signature.result)
-    def set_hparams(state: FedAvgState, hparams: dict[str, Hparams]) -> FedAvgState:
-        optimizer = server_optimizer.set_hparams(state.optimizer, hparams["server"])
-        return state._replace(client_hparams=hparams["client"], optimizer=optimizer)
-
-    return tff.learning.templates.LearningProcess(
-        initialize,
-        next_round,
-        get_weights,
-        set_weights,
-        get_hparams_fn=get_hparams,
-        set_hparams_fn=set_hparams,
-    )
+        return kind(
+            self._initialize,
+            next_round,
+            get_weights,
+            set_weights,
+            get_hparams_fn=get_hparams,
+            set_hparams_fn=set_hparams,
+        )
 
 
 def _distributor(
@@ -294,16 +286,3 @@ def _distributor(
             f"not a {type(process).__name__}."
         )
     return process
-
-
-def _aggregator(
-    factory: AnyFactory, update_type: tff.Type
-) -> tff.templates.AggregationProcess:
-    if isinstance(factory, tff.aggregators.WeightedAggregationFactory):
-        return factory.create(update_type, tff.TensorType(np.float32))
-    if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
-        return factory.create(update_type)
-    raise InputError(
-        "model_aggregator must be a tff.aggregators factory such as robust_mean(), "
-        f"not a {type(factory).__name__}."
-    )

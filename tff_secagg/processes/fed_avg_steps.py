@@ -18,9 +18,15 @@ import tensorflow_federated as tff
 from numpy.typing import NDArray
 
 from tff_secagg.errors import InputError
-from tff_secagg.processes.checks import check_optimizer, check_usual_training
+from tff_secagg.processes.aggregation import outcome
+from tff_secagg.processes.checks import (
+    check_optimizer,
+    check_usual_training,
+    checked_server_optimizer,
+)
 from tff_secagg.processes.local import LocalModel, ModelWeights, constrained
 from tff_secagg.processes.typed import Hparams, Model, Optimizer, tensorflow
+from tff_secagg.support import checks
 
 _LEARNING_RATE = tff.learning.optimizers.LEARNING_RATE_KEY
 # The variables of a BatchNormalization layer that must never be negative.
@@ -60,14 +66,13 @@ class FedAvgSteps:
         self,
         model_fn: Model,
         client_optimizer: Optimizer,
-        server_optimizer: Optimizer,
+        server_optimizer: Optimizer | None,
         learning_rate_fn: Callable[[tf.Tensor], tf.Tensor] | None,
     ) -> None:
         check_optimizer("client_optimizer_fn", client_optimizer)
-        check_optimizer("server_optimizer_fn", server_optimizer)
         self._model_fn = model_fn
         self._client_optimizer = client_optimizer
-        self._server_optimizer = server_optimizer
+        self.server_optimizer = checked_server_optimizer(server_optimizer)
         self._learning_rate_fn = learning_rate_fn
         with tf.Graph().as_default():
             sample = LocalModel(model_fn)
@@ -116,7 +121,7 @@ class FedAvgSteps:
         return hparams
 
     def initial_optimizer(self) -> object:
-        return self._server_optimizer.initialize(self._trainable_specs)
+        return self.server_optimizer.initialize(self._trainable_specs)
 
     def hparams_for_round(self, hparams: Hparams, round_number: tf.Tensor) -> Hparams:
         """Return the client optimizer's settings for the coming round."""
@@ -127,11 +132,16 @@ class FedAvgSteps:
         return OrderedDict(hparams, **{_LEARNING_RATE: rate})
 
     def client_training(
-        self, *, faulty: bool, weighting: Weighting, proximal_strength: float
+        self, *, scaled: bool, weighting: Weighting, proximal_strength: float
     ) -> tff.Computation:
-        """Return the computation that a client runs."""
+        """Return the computation that a client runs.
+
+        Its data is a dataset, followed by a factor for the update if ``scaled``, and by
+        a weight if that is given.
+        """
+        proximal_strength = checks.within("proximal_strength", proximal_strength, 0)
         is_given = weighting is Weighting.GIVEN
-        beside = [np.float32 for wanted in (faulty, is_given) if wanted]
+        beside = [np.float32 for wanted in (scaled, is_given) if wanted]
         data_type = (self._dataset_type, *beside) if beside else self._dataset_type
         hparams_type = tensorflow()(self.initial_hparams).type_signature.result
 
@@ -148,7 +158,7 @@ class FedAvgSteps:
             others = tf.nest.flatten(result.update.non_trainable)
             update = tf.nest.flatten(result.update.trainable)
             update += [others[position] for position in self._statistics]
-            if faulty:
+            if scaled:
                 update = [_scale(change, numbers[0]) for change in update]
             if is_given:
                 weight = numbers[-1]
@@ -156,13 +166,7 @@ class FedAvgSteps:
                 weight = tf.constant(1.0)
             else:
                 weight = tf.cast(result.examples, tf.float32)
-            effective = (result.examples > 0) & _all_finite(update)
-            return OrderedDict(
-                update=update,
-                weight=weight,
-                effective=tf.cast(effective, tf.int32),
-                metrics=result.metrics,
-            )
+            return outcome(update, result.examples, weight, result.metrics)
 
         return train
 
@@ -176,7 +180,7 @@ class FedAvgSteps:
         """Step the server optimizer, and move the statistics by their mean change."""
         trainable = tf.nest.flatten(weights.trainable)
         gradients, changes = update[: len(trainable)], update[len(trainable) :]
-        optimizer_state, trainable = self._server_optimizer.next(
+        optimizer_state, trainable = self.server_optimizer.next(
             optimizer_state, trainable, list(gradients)
         )
         trainable = list(map(constrained, self._constraints, trainable))
@@ -197,8 +201,3 @@ def _scale(change: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     if not change.dtype.is_floating:
         return change
     return change * tf.cast(factor, change.dtype)
-
-
-def _all_finite(update: list[tf.Tensor]) -> tf.Tensor:
-    floats = [change for change in update if change.dtype.is_floating]
-    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in floats])

@@ -77,6 +77,14 @@ class Invocation:
 
     def run(self) -> list[Leaf]:
         """Return the leaves of the result."""
+        try:
+            return self._run()
+        except RoundAborted as error:
+            if error.report is not None:
+                error.report = self._with_ids(error.report)
+            raise
+
+    def _run(self) -> list[Leaf]:
         if self._settings.protocol.checks_uploads:
             secure_terms.check_provable(self._compiled.stages)
         with building.alone():
@@ -97,9 +105,14 @@ class Invocation:
         """Return those of calls made by lazy sequences, and then any of this call."""
         if not any(stage.hears_from_clients for stage in self._compiled.stages):
             return self._nested_reports
-        report = Report._combine(self._reports)
+        report = self._with_ids(Report._combine(self._reports))
         timings = {**report.timings, "server": self._server_seconds}
         return [*self._nested_reports, replace(report, timings=timings)]
+
+    def _with_ids(self, report: Report) -> Report:
+        if self._roster.draws_by_id:  # ε rests on nobody knowing the cohort.
+            return report
+        return replace(report, ids=self._roster.ids)
 
     def _serve(self, run: Callable[[Values, Runner], None]) -> None:
         start = time.perf_counter()
@@ -171,6 +184,10 @@ class Invocation:
         segments = secure_terms.segments(stage, self._values, shapes)
         attack = self._settings.attack
         vectorised = len(self.remaining) >= vectorised_clients.FEWEST_CLIENTS
+        if any(values.code for values in inputs.arguments.values()):
+            slots = [slot.id for slot in self._compiled.plan.arguments]
+            inputs = replace(inputs, ids=self._roster.ids, server_arguments=slots)
+            vectorised = False
         inputs = replace(
             inputs,
             segments=segments,

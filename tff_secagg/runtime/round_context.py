@@ -17,18 +17,21 @@ import contextlib
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import tensorflow_federated as tff
 
+from tff_secagg.errors import InputError
 from tff_secagg.executor.runner import number_for
 from tff_secagg.executor.tensors import Array
 from tff_secagg.network import Report
 from tff_secagg.network.attack import Attack
+from tff_secagg.network.by_client import as_id
 from tff_secagg.plan.audit import Audit
 from tff_secagg.runtime.settings import Settings
+from tff_secagg.support import checks, limits
 
 _LOCK = threading.Lock()
 
@@ -39,23 +42,45 @@ class Roster:
 
     Attributes:
         ids: The id of the client at each position of the cohort.
-        population: The ids of all the clients that there are.
+        population: The ids of all the clients that there are, if they are known.
         draws_by_id: Seeded random ops go by a client's id and not by its position.
             Amplification by sampling needs that: a client that joins shifts the others'
             positions, and must not change what they send.
     """
 
     ids: Sequence[Hashable]
-    population: Sequence[Hashable]
+    population: Sequence[Hashable] | None
     draws_by_id: bool = False
 
     @classmethod
     def by_position(cls, clients: int) -> Roster:
         return cls(range(clients), range(clients))
 
+    @classmethod
+    def named(
+        cls, ids: Iterable[Hashable], population: Iterable[Hashable] | None
+    ) -> Roster:
+        """Return the roster for the arguments of `Simulation.cohort`."""
+        roster = cls(_checked_ids("ids", ids), None)
+        if population is None:
+            return roster
+        if not isinstance(population, range):
+            population = _checked_ids("population", population)
+        known: Container[Hashable] = population
+        if not isinstance(population, range) or not all(
+            isinstance(id_, int) for id_ in roster.ids
+        ):
+            known = set(checks.at_most("population", population, limits.CLIENTS))
+        if unknown := [id_ for id_ in roster.ids if id_ not in known]:
+            raise InputError(f"The client {unknown[0]!r} is not in the population.")
+        return cls(roster.ids, population)
+
     def attackers(self, attack: Attack) -> frozenset[int]:
         """Return the attackers' positions in the cohort."""
-        hostile = attack._attackers(self.population)
+        if self.population is None:
+            hostile = attack._attackers_among(self.ids)
+        else:
+            hostile = attack._attackers(self.population)
         return frozenset(at for at, id_ in enumerate(self.ids) if id_ in hostile)
 
     def draw_keys(self) -> Sequence[int]:
@@ -63,6 +88,25 @@ class Roster:
         if self.draws_by_id:
             return [number_for(str(id_)) for id_ in self.ids]
         return range(len(self.ids))
+
+
+def _checked_ids(name: str, given: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    if isinstance(given, str | bytes | set | frozenset) or not isinstance(
+        given, Iterable
+    ):
+        raise InputError(
+            f"{name} must be a list of clients' ids, in the order of their data, not a "
+            f"{type(given).__name__}."
+        )
+    ids = tuple(map(as_id, checks.at_most(name, given, limits.CLIENTS)))
+    if others := [id_ for id_ in ids if not isinstance(id_, int | str | bytes)]:
+        raise InputError(
+            f"Each of {name} must be a whole number or text, not a "
+            f"{type(others[0]).__name__}."
+        )
+    if twice := [id_ for id_, count in Counter(ids).items() if count > 1]:
+        raise InputError(f"{name} has the client {twice[0]!r} twice.")
+    return ids
 
 
 @dataclass

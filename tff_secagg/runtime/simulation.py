@@ -17,7 +17,7 @@ import dataclasses
 import inspect
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ import tensorflow_federated as tff
 
 from tff_secagg.accounting.costs import Gaussian
 from tff_secagg.bridge import extras, process_wide
+from tff_secagg.bridge.client_code import RunsClientCode
 from tff_secagg.errors import InputError, LeakError
 from tff_secagg.executor.runner import number_for
 from tff_secagg.executor.tensors import as_array
@@ -66,13 +67,14 @@ class LeakWarning(UserWarning):
 
 
 class _Installed(threading.local):
-    """Each thread's open ``with`` blocks, the innermost last."""
+    """Each thread's open ``with`` blocks and named cohorts, the innermost last."""
 
     def __init__(self) -> None:
         self.blocks: list[contextlib.AbstractContextManager[object]] = []
+        self.cohorts: list[Roster] = []
 
 
-class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
+class Simulation(tff.framework.SyncContext, RunsClientCode):  # type: ignore[misc]
     """A TFF context whose secure sums run on a real protocol. `simulate` makes one.
 
     Attributes:
@@ -126,6 +128,57 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         number = whole_number("The round", number, 0)
         self._outside_rounds = RoundContext(self, self.settings, number)
 
+    @contextlib.contextmanager
+    def cohort(
+        self, ids: Iterable[Hashable], *, population: Iterable[Hashable] | None = None
+    ) -> Iterator[None]:
+        """Name the clients of this thread's calls inside a ``with`` block.
+
+        A `Network`, a `Dropout`'s rates and an `Attack` then go by these ids, and not
+        by positions, so that a slow client is slow in every cohort. Reports give them.
+
+        Args:
+            ids: A whole number or text for each client, in the order of their data.
+            population: The ids of all clients. A setting that is a sequence is in this
+                order, and an attack's ``fraction`` is an exact share of them. Without
+                it, ids are indices into such a sequence, and each id attacks by chance.
+
+        Raises:
+            InputError: An id is there twice or is not in the population, or a call has
+                another number of clients.
+
+        Example:
+            >>> import numpy as np, tensorflow_federated as tff, tff_secagg as sa
+            >>> @tff.federated_computation(tff.FederatedType(np.int32, tff.CLIENTS))
+            ... def total(counts):
+            ...     return tff.federated_secure_sum(counts, 9)
+            >>> network = sa.Network(compute={"a": 1, "b": 9, "c": 1}, deadline=5)
+            >>> with sa.simulate(network=network, min_clients=2) as run:
+            ...     with run.cohort(["b", "c", "a"]):
+            ...         _ = total([1, 2, 3])
+            >>> [run.rounds[-1].ids[position] for position in run.rounds[-1].late]
+            ['b']
+        """
+        self._installed.cohorts.append(Roster.named(ids, population))
+        try:
+            yield
+        finally:
+            self._installed.cohorts.pop()
+
+    def _ids_of(self, clients: int) -> Sequence[Hashable]:
+        context, _ = open_contexts(self)
+        return self._roster(context or self._outside_rounds, clients).ids
+
+    def _roster(self, context: RoundContext, clients: int) -> Roster:
+        if not self._installed.cohorts:
+            return context.roster_of(clients)
+        named = self._installed.cohorts[-1]
+        if clients != len(named.ids):
+            raise InputError(
+                f"cohort names {len(named.ids)} clients, but this call has {clients}."
+            )
+        return named
+
     def asynchronous(self) -> tff.framework.AsyncContext:
         """Return this simulation as a context to await, as ``tff.program`` needs.
 
@@ -159,8 +212,12 @@ class Simulation(tff.framework.SyncContext):  # type: ignore[misc]
         planned = compiled(comp, arguments.functions, settings.optimize)
         needs_everyone = _needs_every_client(planned, signature.result)
         self._admit(planned, settings, needs_everyone)
-        clients = arguments.cohort_size(settings.default_num_clients)
-        roster = current.roster_of(clients)
+        usual_size = settings.default_num_clients
+        if self._installed.cohorts:
+            named = self._installed.cohorts[-1]
+            usual_size, settings = len(named.ids), settings.by_id(named.population)
+        clients = arguments.cohort_size(usual_size)
+        roster = self._roster(current, clients)
         audit = _audit_under_attack(planned.audit, settings, roster)
 
         call = current.next_call(planned.key)

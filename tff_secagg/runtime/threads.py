@@ -77,6 +77,8 @@ def thread_count(
     # it, while this one waits for them.
     if settings.in_order or building.is_held() or not clients:
         return 1
+    if codes := [one.code for one in inputs.arguments.values() if one.code]:
+        return _cores() if all(code.concurrent for code in codes) else 1
     protocol = settings.protocol
     proves = protocol.checks_uploads and not isinstance(protocol, Plaintext)
     # The reference path starts a session for each graph, which is never light.

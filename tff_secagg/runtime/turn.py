@@ -9,7 +9,7 @@ attack.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tff_secagg.bridge.client_code import ClientCode
 from tff_secagg.bridge.mark_types import Tag
 from tff_secagg.errors import ExecutionError, InputError
 from tff_secagg.executor import building, tensors
@@ -25,6 +26,7 @@ from tff_secagg.executor.program import Program, Values
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tensors import Array, Value
 from tff_secagg.frontend.arguments import ClientValues
+from tff_secagg.frontend.values import to_tensors
 from tff_secagg.network import ClientGroup, Report
 from tff_secagg.network.attack import Attack
 from tff_secagg.plan.nodes import Slot
@@ -56,6 +58,8 @@ class StageInputs:
             a plain aggregation reads.
         arguments: The client-placed arguments that this stage loads, by index.
         draw_keys: For each position, the number that seeds that client's draws.
+        ids: Its id. They are given only if a client runs the user's code.
+        server_arguments: The ids of the slots that hold the call's own argument.
         checksum: That of a broadcast with a dataset in it. A dataset's bytes differ
             each time that it is encoded, so workers cannot each compute this.
         segments: What the protocol sums, one for each secure term.
@@ -73,6 +77,8 @@ class StageInputs:
     arguments: Mapping[int, ClientValues]
     enclosing: Enclosing
     draw_keys: Sequence[int]
+    ids: Sequence[Hashable] = ()
+    server_arguments: Sequence[int] = ()
     checksum: bytes | None = None
     segments: Sequence[Segment] = ()
     shapes_from: int | None = None
@@ -207,10 +213,24 @@ class Turn(Runner):
         return [self.values[slot.id] for slot in slots]
 
     def load(self, argument: int, as_slices: bool) -> list[tf.Tensor]:
+        values = self.stage_data.inputs.arguments[argument]
         with self.stage_data.reading(self.client, argument):
-            return self.stage_data.inputs.arguments[argument].load(
-                self.client, as_slices
-            )
+            if values.code is None:
+                return values.load(self.client, as_slices)
+            data = values.members[self.client]
+        return self._computed(values, values.code, data)
+
+    def _computed(
+        self, values: ClientValues, code: ClientCode, data: object
+    ) -> list[tf.Tensor]:
+        """Run the user's code on this client's data, and on what it has downloaded."""
+        inputs = self.stage_data.inputs
+        slots = inputs.server_arguments[: code.downloads]
+        downloaded = [tensors.as_array(self.values[slot]) for slot in slots]
+        # The copy is made inside the lock, since the next client may reuse the arrays.
+        with nullcontext() if code.concurrent else building.alone():
+            member = code.function(downloaded, data, inputs.ids[self.client])
+            return to_tensors(member, values.member_type, values.path)
 
     def select(
         self,

@@ -149,6 +149,24 @@ def test_training_gives_the_model_of_one_process(client, wire_bits):
     assert kernels[0] == kernels[1] != [[0], [0]]
 
 
+def test_fit_runs_once_on_the_workers_and_its_errors_name_the_client(client, tmp_path):
+    def fit(weights, number):
+        (tmp_path / f"{number} in {os.getpid()}").touch(exist_ok=False)
+        return weights + 1 / number, 1, {"loss": number}
+
+    options = {"model_aggregator": sa.secure_mean(), "metric_names": ["loss"]}
+    process = sa.build_numpy_fed_avg(fit, np.zeros(3), **options)
+    with sa.simulate(cluster=client) as run:
+        state, metrics = process.next(process.initialize(), [1, 2, 4, 8])
+        calls = [path.name.split(" in ") for path in sorted(tmp_path.iterdir())]
+        with run.cohort(["a", "b", "c"]), pytest.raises(sa.ExecutionError, match="'c'"):
+            process.next(state, [5, 6, 0])
+    np.testing.assert_allclose(process.get_model_weights(state), 15 / 32)
+    assert metrics["training"]["loss"] == 15 / 4
+    assert [number for number, _ in calls] == ["1", "2", "4", "8"]
+    assert str(os.getpid()) not in {pid for _, pid in calls}
+
+
 def test_hooks_run_on_workers_and_the_plan_travels_once(client, tmp_path, monkeypatch):
     def note_process(message, forward):
         if message.phase == "upload":

@@ -115,11 +115,11 @@ class Scales:
     def _window_norm(self) -> float:
         """The norm allowed for the window of a unit vector.
 
-        The window has about its share of the squared norm. Allowing for two standard
-        deviations more, and not for all, keeps the noise as it is without a window.
+        The window has about its share of the squared norm. Allowing for one standard
+        deviation more, and not for all, keeps the noise as it is without a window.
         """
         share, sent = self.ring.rotation.share, self.ring.rotation.sent
-        return math.sqrt(min(share * (1 + 2 * math.sqrt(2 * (1 - share) / sent)), 1))
+        return math.sqrt(min(share * (1 + math.sqrt(2 * (1 - share) / sent)), 1))
 
     @property
     def _lengthening(self) -> float:

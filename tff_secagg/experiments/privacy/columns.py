@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-import tensorflow_federated as tff
-
 from tff_secagg.errors import InputError
+from tff_secagg.experiments.client_memory import without_client_states
 from tff_secagg.experiments.cohorts import Sampling
 from tff_secagg.experiments.privacy.round_cost import RoundCost
-from tff_secagg.experiments.process import Process, split_output
+from tff_secagg.experiments.process import Process, split_output, traced_next
 from tff_secagg.experiments.rows import metric_columns
 from tff_secagg.experiments.store.journal import Row
 from tff_secagg.experiments.store.state_arrays import named_leaves
@@ -24,7 +23,9 @@ _FOLLOWING_THE_COHORT = {
 }
 
 
-def secret_columns(process: Process, sampling: Sampling, cost: RoundCost) -> set[str]:
+def secret_columns(
+    process: Process, sampling: Sampling, cost: RoundCost, *, remembers: bool
+) -> set[str]:
     """Return the columns that ε does not cover.
 
     Raises:
@@ -33,10 +34,12 @@ def secret_columns(process: Process, sampling: Sampling, cost: RoundCost) -> set
     if sampling.rate is None:
         return set(_ALWAYS_SECRET)
     columns = _ALWAYS_SECRET | _FOLLOWING_THE_COHORT
-    if not sampling.secret or cost.audit is None:
+    next_round = traced_next(process)
+    if not sampling.secret or cost.audit is None or next_round is None:
         return columns
-    next_round: tff.Computation = process.next
     flags = flags_like(next_round.type_signature.result, cost.audit._sized_results)
+    if remembers:
+        flags, _ = without_client_states(flags)
     state, metrics = split_output(process, flags)
     if sized := [name for name, flag in named_leaves(state).items() if flag]:
         raise InputError(

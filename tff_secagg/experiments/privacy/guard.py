@@ -43,6 +43,7 @@ class PrivacyGuard:
         secret_columns: Those that ε does not cover.
         allow_uncovered: Let releases without noise make ε infinite, and not an error.
         budget: The most that the covered releases may spend.
+        keeps_client_state: The run keeps what ``next`` gives back to clients secret.
         counting: False for a stored run whose earlier noise was never counted.
         has_secret_state: Whether some state would undo some noise.
         on_change: Called after each new entry, and so before its call runs.
@@ -54,6 +55,7 @@ class PrivacyGuard:
     secret_columns: Collection[str]
     allow_uncovered: bool
     budget: float | None
+    keeps_client_state: bool = False
     counting: bool = True
     has_secret_state: bool = False
     on_change: Callable[[], None] = lambda: None
@@ -87,7 +89,8 @@ class PrivacyGuard:
         """Refuse now what a traced ``next`` would show in the first round."""
         if self.cost.audit is not None:
             self.has_secret_state = bool(self.cost.audit.secret_state)
-            self.settled = self.settled.with_uncovered(_uncovered(self.cost.audit))
+            uncovered = _uncovered(self.cost.audit, self.keeps_client_state)
+            self.settled = self.settled.with_uncovered(uncovered)
         self._refuse_uncovered(self.settled, noised=self.is_private)
         self.affords(0)
 
@@ -169,7 +172,8 @@ class PrivacyGuard:
     def _charge(self, call: ObservedCall) -> None:
         costs, settled = call.audit._costs, self.settled
         if not self._on_public_data:
-            settled = settled.with_uncovered(_uncovered(call.audit))
+            kept = self.keeps_client_state and self._round is not None
+            settled = settled.with_uncovered(_uncovered(call.audit, kept))
         self._refuse_uncovered(settled, noised=self.is_private or bool(costs))
         if self._round is None:
             settled = planned = settled.with_other_call(costs)
@@ -214,9 +218,11 @@ class PrivacyGuard:
         return tuple(cost for costs in self._round or () for cost in costs)
 
 
-def _uncovered(audit: Audit) -> list[str]:
-    # Clients' own state is among them, since a run stores and returns it.
-    return [str(release) for release in (*audit.uncovered, *audit.client_state)]
+def _uncovered(audit: Audit, client_state_is_kept: bool) -> list[str]:
+    releases = audit.uncovered
+    if not client_state_is_kept:  # It is then in what the run stores and returns.
+        releases += audit.client_state
+    return list(map(str, releases))
 
 
 def _released_nothing(error: SecAggError, call: Audit) -> bool:

@@ -38,7 +38,7 @@ class RoundCost:
 
     def __init__(
         self,
-        next_round: object,
+        next_round: tff.Computation | None,
         privacy: Privacy | None,
         delta: float,
         stored: Manifest | None,
@@ -50,7 +50,7 @@ class RoundCost:
         self._keeps_stored_setting = False
         self.audit: Audit | None = None
         stated = _stated_costs(privacy)
-        if not isinstance(next_round, tff.framework.ConcreteComputation):
+        if next_round is None:
             self.correlation = StoredCorrelation(stated, stored)
             self.costs = self.correlation.costs(stated)
             return

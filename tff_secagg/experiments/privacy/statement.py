@@ -157,6 +157,10 @@ def _sampling(ledger: Ledger, kinds: set[type], scope: Scope) -> str:
         )
     if Correlated in kinds:
         return "none: clients take turns, so that their rounds lie apart"
+    if ledger.max_participations is not None:
+        return (
+            f"none claimed: a client is in at most {ledger.max_participations} rounds"
+        )
     if scope.sampling_rate in (None, 1):
         return "none claimed: a client may be in every round"
     if Skellam in kinds:

@@ -28,6 +28,7 @@ from tff_secagg.experiments.store.checkpoints import (
     Arrays,
     Checkpoint,
     DamagedCheckpoint,
+    ShelfIndex,
     blanked,
     read_checkpoint,
     write_checkpoint,
@@ -50,6 +51,7 @@ from tff_secagg.experiments.store.secret import (
     located,
     make_secret_folder,
 )
+from tff_secagg.experiments.store.shelf import SHELF_FILE, Shelf
 from tff_secagg.experiments.store.sweeps import ERROR, FINISHED, VALUES
 from tff_secagg.experiments.store.tables import METRICS, columns_of, metrics_csv
 from tff_secagg.support.atomic import atomic_path, remove_leftovers, write_bytes
@@ -75,6 +77,7 @@ class RunFolder:
         self._rows: list[Row] = []  # Those of metrics.csv.
         self._columns: list[str] = []
         self._noted_leaks: set[str] = set()
+        self._earlier_index: ShelfIndex = {}  # That of the newest checkpoint so far.
 
     def check_usable(self, *, resume: bool, overwrite: bool) -> None:
         """Raise now, without writing anything, what ``locked`` would raise later."""
@@ -124,7 +127,7 @@ class RunFolder:
             written = MANIFEST, LEDGER, JOURNAL, METRICS, MODEL, PREPROCESSING
             for folder in self.path, self.path / SECRET:
                 remove_leftovers(folder, written)
-                remove_leftovers(folder / _CHECKPOINTS, ["round-*.npz"])
+                remove_leftovers(folder / _CHECKPOINTS, ["round-*.npz", "shelf-*.npz"])
             yield
 
     def manifest(self) -> Manifest | None:
@@ -188,7 +191,7 @@ class RunFolder:
         (self.path / _OLD_NOTICE).unlink(missing_ok=True)
         # TensorBoard's events have the time of each round.
         events = [path for path in self._listed_files() if path.match(EVENTS)]
-        moved = [*self._checkpoint_paths(), *events]
+        moved = [*self._checkpoint_paths(), *self._shelf_paths(), *events]
         moved += [self.path / name for name in (JOURNAL, VALUES)]
         # A sweep's error may quote values, unless it only points into secret/.
         is_swept = located(self.path, VALUES).exists()
@@ -217,13 +220,26 @@ class RunFolder:
         write_bytes(self.path / METRICS, metrics_csv(self._columns, rows, header=True))
 
     def save_checkpoint(
-        self, arrays: Arrays, noise_buffers: Sequence[str] = ()
+        self, arrays: Arrays, shelf: Shelf, noise_buffers: Sequence[str] = ()
     ) -> None:
         """Save the state after the rounds so far, and keep only the newest two."""
-        name = f"{_CHECKPOINTS}/round-{self._journal.rounds:06}.npz"
-        write_checkpoint(self._resumable / name, arrays, noise_buffers, self._journal)
+        folder, journal = self._resumable / _CHECKPOINTS, self._journal
+        index = shelf.save(folder, journal.rounds)
+        path = folder / f"round-{journal.rounds:06}.npz"
+        write_checkpoint(path, arrays, noise_buffers, journal, index)
         for path in self._checkpoint_paths()[:-_KEPT_CHECKPOINTS]:
             path.unlink()
+        for path in self._shelf_paths():
+            if path.name not in index and path.name not in self._earlier_index:
+                path.unlink()
+        self._earlier_index = index
+
+    def load_shelf(self, saved: Checkpoint, shelf: Shelf) -> None:
+        """Fill a shelf as it was at a checkpoint."""
+        shelf.load(
+            saved.shelf, lambda name: located(self.path, f"{_CHECKPOINTS}/{name}")
+        )
+        self._earlier_index = saved.shelf
 
     def discard_noise(self) -> None:
         """Take the noise buffers out of a run that cannot go on."""
@@ -237,7 +253,7 @@ class RunFolder:
         for name in saved.noise_buffers:
             arrays[name] = blanked(arrays[name])
         journal = Journal(located(self.path, JOURNAL), saved.records)
-        write_checkpoint(newest, arrays, saved.noise_buffers, journal)
+        write_checkpoint(newest, arrays, saved.noise_buffers, journal, saved.shelf)
 
     def save_model(self, model: tf.keras.Model) -> None:
         """Save a Keras model."""
@@ -299,6 +315,14 @@ class RunFolder:
         }
         return [by_round[number] for number in sorted(by_round)]
 
+    def _shelf_paths(self) -> list[Path]:
+        return [
+            path
+            for folder in (self.path, self.path / SECRET)
+            for path in (folder / _CHECKPOINTS).glob("shelf-*.npz")
+            if SHELF_FILE.fullmatch(path.name)
+        ]
+
     def _listed_files(self) -> list[Path]:
         """Return those that are there, of the files that only some runs write."""
         path = self.path / MANIFEST
@@ -319,7 +343,8 @@ class RunFolder:
         records = [_OLD_NOTICE, JOURNAL, f"{SECRET}/{JOURNAL}", LEDGER]
         records.append(MANIFEST)
         last = [self.path / name for name in records]
-        return [p for p in (*first, *self._checkpoint_paths(), *last) if p.exists()]
+        saved = [*self._checkpoint_paths(), *self._shelf_paths()]
+        return [path for path in (*first, *saved, *last) if path.exists()]
 
 
 def _not_ours(path: Path) -> InputError:

@@ -32,11 +32,13 @@ class Record:
         clients: The ids of those who were drawn, by outcome. It is empty if the cohort
             is secret, or the round was stored by version 1 of the format.
         attackers: The ids of those who cheated.
+        staleness: In buffered training, that of each client who was counted.
     """
 
     metrics: Row
     clients: dict[str, list[ClientId]] = dataclasses.field(default_factory=dict)
     attackers: list[ClientId] = dataclasses.field(default_factory=list)
+    staleness: list[int] = dataclasses.field(default_factory=list)
 
 
 class Journal:
@@ -99,4 +101,7 @@ def _whole_lines(path: Path, most: int | None) -> list[bytes]:
 
 
 def _line(record: Record) -> bytes:
-    return json.dumps(vars(record), separators=(",", ":")).encode() + b"\n"
+    fields = dict(vars(record))
+    if not record.staleness:  # Lines are written anew, and must keep their hash.
+        del fields["staleness"]
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"

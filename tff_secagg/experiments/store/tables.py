@@ -82,7 +82,7 @@ def clients_table(records: Iterable[Record]) -> pd.DataFrame:
     """Return a row for each client in each round that it was drawn for."""
     import pandas as pd
 
-    rows = []
+    rows, staleness = [], []
     for record in records:
         cheated = frozenset(record.attackers)
         rows += [
@@ -90,7 +90,14 @@ def clients_table(records: Iterable[Record]) -> pd.DataFrame:
             for outcome, clients in record.clients.items()
             for client in clients
         ]
-    return pd.DataFrame(rows, columns=["round", "client", "outcome", "attacker"])
+        staleness += record.staleness
+    table = pd.DataFrame(rows, columns=["round", "client", "outcome", "attacker"])
+    if staleness:  # The training was buffered.
+        counted = table.outcome == "counted"
+        table["staleness"] = pd.Series(staleness, table.index[counted])
+        updates = counted.groupby(table.client, sort=False).transform("sum")
+        table["share"] = updates / counted.sum()
+    return table
 
 
 def as_cell(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -31,11 +31,15 @@ def _union(groups: Iterable[Iterable[int]]) -> tuple[int, ...]:
     return tuple(sorted({client for group in groups for client in group}))
 
 
-def _listed(clients: Sequence[int]) -> str:
-    shown = ", ".join(map(str, clients[:5]))
+def _listed(clients: Sequence[int], ids: Sequence[Hashable]) -> str:
+    """Show some clients by their ids, or else by their positions."""
+    where, named = "at ", list[Hashable](clients[:5])
+    if ids and ids != range(len(ids)):
+        where, named = "", [ids[position] for position in clients[:5]]
+    shown = ", ".join(map(str, named))
     if len(clients) > 5:
         shown += ", ..."
-    return f"{len(clients):,} (at {shown})"
+    return f"{len(clients):,} ({where}{shown})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +69,9 @@ class Report:
         timeline: The simulated phases, or None without a ``Network``.
         paths: How ``simulate`` ran the clients, and why any missed a fast path. Each
             sentence has the number of clients, in the stage where it held for most.
+        ids: The id of the client at each position, from ``run.cohort`` or
+            ``run_experiment``. Without those it is the position. It is empty for
+            ``secure_sum``, and where ε rests on a secret cohort.
 
     Example:
         >>> import tff_secagg as sa
@@ -88,6 +95,7 @@ class Report:
     absent: Mapping[int, Absence] = dataclasses.field(default_factory=dict)
     timeline: Timeline | None = None
     paths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    ids: Sequence[Hashable] = ()
 
     def __post_init__(self) -> None:
         store(self, contributors=tuple(map(_shared_position, self.contributors)))
@@ -160,7 +168,11 @@ class Report:
                 "contributors",
                 f"{len(self.contributors):,} of {len(traffic.uploaded):,}",
             ),
-            *((name, _listed(group)) for name, group in groups.items() if group),
+            *(
+                (name, _listed(group, self.ids))
+                for name, group in groups.items()
+                if group
+            ),
             ("largest upload", f"{max(traffic.uploaded, default=0):,} bytes"),
             ("largest download", f"{max(traffic.downloaded, default=0):,} bytes"),
             ("all traffic", f"{traffic.total:,} bytes"),
