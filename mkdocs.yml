@@ -56,6 +56,8 @@ nav:
       - Attacks: attacks.md
       - Privacy: privacy.md
       - Processes: processes.md
+      - Your own algorithm: algorithms.md
+      - Asynchronous training: asynchronous.md
       - Stock algorithms: stock-algorithms.md
       - Vertical learning: vertical.md
       - Share files: share-files.md

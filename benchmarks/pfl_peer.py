@@ -21,27 +21,14 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 
-from benchmarks.updates import BATCH, LEARNING_RATE, examples, first_weights
+from benchmarks import torch_network
+from benchmarks.updates import BATCH, LEARNING_RATE, examples
 
 ROUNDS = 10**6  # It stops when its input ends.
 
 
-class Network(torch.nn.Sequential):
-    """The model, with the two methods that pfl asks for."""
-
-    def __init__(self):
-        super().__init__(
-            torch.nn.Linear(784, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10)
-        )
-        first = first_weights([(784, 128), (128,), (128, 10), (10,)])  # As in Keras.
-        for parameter, array in zip(self.parameters(), first, strict=True):
-            parameter.data.copy_(torch.from_numpy(array.T))
-        self.losses = []
-
-    def loss(self, x, y):
-        loss = torch.nn.functional.cross_entropy(self(x), y.long())
-        self.losses.append(loss.item())
-        return loss
+class Network(torch_network.Network):
+    """With the other method that pfl asks for."""
 
     @torch.no_grad()
     def metrics(self, x, y):

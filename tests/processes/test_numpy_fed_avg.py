@@ -201,5 +201,5 @@ def test_a_new_process_resumes_the_run(tmp_path):
 def test_it_says_that_it_needs_our_runtime():
     with sa.simulate():
         state = exact().initialize()
-    with pytest.raises(sa.InputError, match="sa.simulate"):
+    with pytest.raises(sa.InputError, match=r"sa\.simulate"):
         exact().next(state, clients())

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tff_secagg.aggregators.compose import tensors
 from tff_secagg.aggregators.compose.tensors import Tensor, Type
-from tff_secagg.aggregators.modular.rotation import Rotation, axes_for
+from tff_secagg.aggregators.modular.rotation import Rotation
 from tff_secagg.errors import InputError
 from tff_secagg.support import checks
 
@@ -43,7 +43,7 @@ class Ring:
     @classmethod
     def for_all(cls, size: int, bits: int) -> Ring:
         """Return the ring in which every element is sent."""
-        return cls(Rotation(size, math.prod(axes_for(size))), bits)
+        return cls(Rotation.whole(size), bits)
 
     @property
     def room(self) -> float:
@@ -93,8 +93,8 @@ def candidates(size: int, wire_bits: float) -> list[Ring]:
         ring = Ring.for_all(size, bits)
         sent = round(budget / bits / _WINDOW_MULTIPLE) * _WINDOW_MULTIPLE
         sent = max(sent, _SHORTEST_WINDOW)
-        if bits > wire_bits and sent < ring.rotation.sent:
-            ring = Ring(Rotation(size, sent), bits)
+        if bits > wire_bits and sent < size:
+            ring = Ring(Rotation.with_window(size, sent), bits)
         rings.append(ring)
         if sent == _SHORTEST_WINDOW and bits >= 2 * WHOLE_BITS:
             break  # Wider rings could not send fewer, and would only take more bits.

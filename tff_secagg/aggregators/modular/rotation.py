@@ -4,7 +4,7 @@ It flips the signs of random elements, and multiplies by an orthonormal matrix w
 entries are all about as large. That matrix is a Kronecker product of small ones, so
 the vector is viewed as a tensor, and each axis is multiplied by its own. An axis whose
 length is a power of two gets a Hadamard matrix, and any other a Hartley matrix. So a
-vector is padded by under 2%, where the Hadamard transform alone can double it.
+vector needs little padding, where the Hadamard transform alone can double it.
 
 To send less, clients keep only a window of the rotated vector. It starts at a random
 element and may run round the end, so each element is in it with the same probability.
@@ -28,7 +28,6 @@ from tff_secagg.aggregators.compose.tensors import Tensor, Type
 
 # An axis costs a pass over the vector, and as many products as it is long.
 _LONGEST_AXIS = 32
-_MOST_ODD_AXES = 3
 # Row b has the signs that the bits of the byte b stand for.
 _SIGNS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * 2.0 - 1
 # Added to a round's seed, so that each use of it draws other numbers.
@@ -36,18 +35,21 @@ _FOR_SIGNS, _FOR_WINDOW = np.array([1, 0]), np.array([2, 0])
 
 
 @functools.cache
-def axes_for(size: int) -> tuple[int, ...]:
-    """Return the axes of the smallest tensor that can be rotated and holds so many."""
+def axes_for(size: int, odd_axes: int) -> tuple[int, ...]:
+    """Return the axes of the smallest tensor that holds so many values.
+
+    At most ``odd_axes`` of them have an odd length, and those come last.
+    """
 
     def with_even_axes(odd: tuple[int, ...]) -> tuple[int, ...]:
         doublings = (-(-size // math.prod(odd)) - 1).bit_length()
         count = math.ceil(doublings / math.log2(_LONGEST_AXIS))
         even = [2 ** ((doublings + at) // count) for at in range(count)]
-        return (*odd, *even) or (1,)
+        return (*even, *odd) or (1,)
 
     choices = [
         with_even_axes(odd)
-        for count in range(_MOST_ODD_AXES + 1)
+        for count in range(odd_axes + 1)
         for odd in itertools.combinations_with_replacement(
             range(3, _LONGEST_AXIS, 2), count
         )
@@ -64,16 +66,34 @@ class Rotation:
 
     Attributes:
         size: The number of values in the tensors.
+        axes: The shape as which they are viewed, after padding.
         sent: How many elements of the rotated vector are kept.
     """
 
     size: int
+    axes: tuple[int, ...]
     sent: int
+
+    @classmethod
+    def whole(cls, size: int) -> Rotation:
+        """Return one that sends all elements. Padding is sent too, so it is slight."""
+        axes = axes_for(size, odd_axes=3)
+        return cls(size, axes, math.prod(axes))
+
+    @classmethod
+    def with_window(cls, size: int, sent: int) -> Rotation:
+        """Return one that sends so many elements, which must be fewer than ``size``.
+
+        A row of a Hartley matrix weights its inputs unevenly. So a window that cut
+        across such an axis would hold much more of the norm in some rounds than in
+        others. Here only the last axis can be one, for up to 7% of padding.
+        """
+        return cls(size, axes_for(size, odd_axes=1), sent)
 
     @property
     def length(self) -> int:
         """The number of elements in the whole rotated vector."""
-        return math.prod(axes_for(self.size))
+        return math.prod(self.axes)
 
     @property
     def share(self) -> float:
@@ -130,7 +150,7 @@ class Rotation:
 
         The other rows are never computed, so sending less also costs less.
         """
-        first_axis = axes_for(self.size)[0]
+        first_axis = self.axes[0]
         matrix = tf.constant(_matrix(first_axis))
         if self.sent == self.length:
             return matrix, tf.constant(0)
@@ -144,7 +164,7 @@ class Rotation:
 
     def _along_later_axes(self, vector: Tensor) -> Tensor:
         """Multiply along each axis but the first. That undoes itself."""
-        later = axes_for(self.size)[1:]
+        later = self.axes[1:]
         for at, axis in enumerate(later):
             matrix, stride = _matrix(axis), math.prod(later[at + 1 :])
             if stride == 1:
