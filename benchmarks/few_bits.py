@@ -14,7 +14,8 @@ import numpy as np
 
 import tff_secagg as sa
 
-SEEDS, PARAMETERS = (0, 1, 2), 101_770
+PARAMETERS = 101_770
+SEEDS, SEEDS_WITH_NOISE = 3, 10
 PRIVATE = {"epsilon": 8, "privacy_unit": "client"}
 SETTINGS = {
     "default": {},
@@ -39,7 +40,8 @@ def history(folder, seed, options):
 
 def main(folder, *names):
     for name in names or SETTINGS:
-        runs = [history(folder, seed, SETTINGS[name]) for seed in SEEDS]
+        seeds = SEEDS_WITH_NOISE if "epsilon" in SETTINGS[name] else SEEDS
+        runs = [history(folder, seed, SETTINGS[name]) for seed in range(seeds)]
         final = [run["test_accuracy"].iloc[-1] for run in runs]
         late = np.mean([run["test_accuracy"].tail(10) for run in runs])
         bits = 8 * np.mean([run["upload_bytes"] for run in runs]) / PARAMETERS

@@ -24,7 +24,7 @@ import tff_secagg as sa
 SIZE, RADIUS, DELTA = 250, 10.0, 1e-5
 GRID = (100, 10), (100, 16), (1000, 12)  # Clients and bits.
 EPSILONS = 1, 2, 3, 4, 6
-SETTLING_ROUNDS, ROUNDS = 10, 200
+SETTLING_ROUNDS, ROUNDS = 10, 100
 
 
 def points(random, clients):

@@ -85,6 +85,10 @@ rows = summary.droplevel(["deadline", "bits"])
 assert round(rows.upload_bytes.Threshold / rows.upload_bytes.Additive) == 5, rows
 assert rows.late_a_round.Additive < rows.late_a_round[["Threshold", "Verified"]].min()
 assert table.simulated_seconds.between(15, 20).all() and not table.aborted.any()
+waited, unwaited = (runs[0] for runs in histories.values())
+assert waited.simulated_seconds.sum() > 2.5 * unwaited.simulated_seconds.sum()
+assert waited.total_bytes.sum() < unwaited.total_bytes.sum()
+assert costs.fastest["buffers of 10"] > 1.5 * costs.slowest["buffers of 10"], costs
 """,
     "09-across-sites.ipynb": """
 assert (by_site.federated - by_site.pooled).abs().max() < 0.01, by_site
@@ -108,7 +112,8 @@ assert seconds["no privacy", "1"] < 0.7 * seconds["TFF's", "default"], seconds
 # A sweep takes long, so the test runs this after the cell tagged "parameters".
 SHORTENED = {
     "07-attackers.ipynb": "SEEDS, ROUNDS = 1, 4",
-    "08-a-study.ipynb": "SEEDS, ROUNDS, BITS, DEADLINES = 1, 2, [16], {'15 s': 15}",
+    "08-a-study.ipynb": "SEEDS, ROUNDS, BITS, DEADLINES = 1, 2, [16], {'15 s': 15}\n"
+    "UPLOADS, BUFFERS = 200, {10: 4.0}",
     "09-across-sites.ipynb": "SEEDS, EPSILONS = 1, [0.1, 4]",
     "10-few-bits.ipynb": "SEEDS, ROUNDS, WIRE_BITS = 1, 1, [1]",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -93,6 +94,48 @@ def fed_avg_round(clients: int) -> Trial:
         return np.average(kernels, axis=0, weights=[len(xs) for xs, _ in batches])
 
     return Trial(work, floor, within(1e-4))
+
+
+def fed_buff_round(clients: int) -> Trial:
+    """One buffer of clients that all start from the server's model."""
+    pipelines = datasets(clients)
+    mean = sa.robust_mean(clip=10.0)
+    process = sa.build_fed_buff(
+        model_fn, SGD, buffer_size=clients, model_aggregator=mean
+    )
+    first = tff.learning.models.ModelWeights(first_weights(), ())
+    with sa.simulate():
+        state = process.set_model_weights(process.initialize(), first)
+
+    def work() -> np.ndarray:
+        with sa.simulate():
+            brought = [(dataset, first, 0) for dataset in pipelines]
+            return process.next(state, brought).state.global_model_weights[0][0]
+
+    return dataclasses.replace(fed_avg_round(clients), work=work)
+
+
+def numpy_fed_avg_round(clients: int) -> Trial:
+    data, first = examples(clients, 0), np.zeros((784, 10), np.float32)
+
+    def fit(weights: np.ndarray, client: tuple[np.ndarray, np.ndarray]) -> tuple:
+        for x, y in zip(*(np.split(part, 5) for part in client), strict=True):
+            errors = x @ weights - np.eye(10, dtype=np.float32)[y]
+            weights -= 1e-3 * x.T @ errors / BATCH
+        return weights, len(client[1]), {"loss": np.mean(errors**2)}
+
+    process = sa.build_numpy_fed_avg(fit, first)
+    with sa.simulate():
+        state = process.initialize()
+
+    def work() -> np.ndarray:
+        with sa.simulate():
+            return process.get_model_weights(process.next(state, data).state)
+
+    def floor() -> np.ndarray:
+        return np.mean([fit(first.copy(), client)[0] for client in data], axis=0)
+
+    return Trial(work, floor, within(1e-5))
 
 
 def evaluation(clients: int) -> Trial:
@@ -233,6 +276,14 @@ _MODELS = "Keras builds the models"
 
 ROWS = [
     Row("`build_fed_avg`, a round", (5, 50), "clients", _BARE, fed_avg_round),
+    Row("`build_fed_buff`, a buffer", (5, 50), "clients", _BARE, fed_buff_round),
+    Row(
+        "`build_numpy_fed_avg`, a round",
+        (5, 500),
+        "clients",
+        "A loop over `fit`",
+        numpy_fed_avg_round,
+    ),
     Row("`build_federated_evaluation`, a call", (5, 50), "clients", _BARE, evaluation),
     analytics("build_statistics", variance, np.var, 1e-6),
     analytics(

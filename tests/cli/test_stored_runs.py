@@ -31,7 +31,7 @@ def assert_begins_with(history, stored):
     """The later rounds have scores and measurements that the stored ones lack."""
     pd.testing.assert_frame_equal(history[:2][stored.columns], stored)
     added = history.drop(columns=stored.columns)
-    assert added.columns.str.startswith(("test_", "expected_error")).all()
+    assert added.columns.str.startswith(("test_", "expected_error", "wrapped")).all()
     assert added[:2].isna().all(axis=None)
 
 

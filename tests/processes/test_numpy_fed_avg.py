@@ -154,8 +154,8 @@ def misbehaving():
 
 def test_counters_move_and_a_client_without_data_does_no_harm():
     def counting(weights, rows):
-        loss = 2.0 if rows else np.nan
-        return (weights[0] + 0.25, weights[1] + 5), rows, {"loss": loss}
+        metrics = {"loss": 2.0} if rows else {}
+        return (weights[0] + 0.25, weights[1] + 5), rows, metrics
 
     process = sa.build_numpy_fed_avg(counting, (np.zeros(1), np.int64(10)))
     result = run(process, [0, 3, 4, 5], 1)
@@ -196,6 +196,16 @@ def test_a_new_process_resumes_the_run(tmp_path):
         return process.get_model_weights(result.state)["w"].tolist()
 
     assert final(2, 4) == final(4)
+
+
+def test_slips_are_named():
+    private = {"model_aggregator": sa.private_mean(1.0, 50)}
+    with pytest.raises(sa.InputError, match=r"integers are weights\['batches'\]"):
+        sa.build_numpy_fed_avg(fit, {"w": F(0), "batches": 0}, **private)
+    with pytest.raises(sa.InputError, match="leave metric_names out"):
+        sa.build_numpy_fed_avg(fit, FIRST, metric_names=["loss"], **private)
+    with pytest.raises(sa.InputError, match="neither client_state"):
+        run(exact(), clients(), 1, client_state=0.0)
 
 
 def test_it_says_that_it_needs_our_runtime():

@@ -86,6 +86,15 @@ def test_names_end_with_the_block_and_reach_an_aborted_report():
     assert list(run.rounds[-1].ids) == [0, 1, 2]
 
 
+def test_slips_that_would_go_unnoticed_are_refused():
+    process = sa.secure_mean(weighted=False).create(np.float32)
+    with sa.simulate(attack=sa.Attack(clients=[1])) as run, run.cohort(["0", "1", "2"]):
+        with pytest.raises(sa.InputError, match="of another type"):
+            total([1, 2, 3])
+        with pytest.raises(sa.InputError, match="outside cohort"):
+            sa.run_experiment(process, [1.0] * 3, 1)
+
+
 def test_a_secret_cohort_stays_out_of_the_reports():
     process = sa.private_mean(1.0, 5, clip=1.0).create(np.float32)
     with sa.simulate(min_clients=0) as run:

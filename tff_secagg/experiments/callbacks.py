@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 STALLED_ROUNDS = 10
+_AGAINST_STALLING = (
+    "scale the model's inputs and targets to about 1, or raise clip and zero"
+)
 _ON_THE_BAR = ("test_accuracy", "train_loss", "epsilon")
 _COUNTS_OF_VALUES = ("client_count", "effective_clients")
 _CALLER = 4  # The frame that called run_experiment, counted from a callback.
@@ -78,10 +81,12 @@ class StallWarning:
         else:
             self.rounds_in_a_row = 0
         if self.rounds_in_a_row == STALLED_ROUNDS:
+            advice = _AGAINST_STALLING
+            if "expected_error" in row:  # The error of compression may feed on itself.
+                advice = f"lower the server's learning rate, or {advice}"
             warnings.warn(
                 f"Every update was clipped or zeroed in {STALLED_ROUNDS} rounds, up to "
-                f"round {row['round']}. If that is not meant, scale the model's inputs "
-                "and targets to about 1, or raise clip and zero.",
+                f"round {row['round']}. If that is not meant, {advice}.",
                 stacklevel=_CALLER,
             )
 

@@ -31,6 +31,11 @@ class ClientMemory(Mapping[ClientId, State]):
     """The states of the clients that have one of their own, by id."""
 
     def __init__(self, first: State, shelf: Shelf) -> None:
+        if callable(first):
+            raise InputError(
+                "client_state must be the arrays with which every client starts, not a "
+                "function."
+            )
         self._template, self._shelf = first, shelf
         self.first = _copied(to_arrays(first))
 

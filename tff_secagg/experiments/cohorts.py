@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -217,6 +218,8 @@ def population_of(clients: Clients, sampling: Sampling) -> Population | None:
     if hasattr(clients, "client_ids"):
         named: tff.simulation.datasets.ClientData = clients
         ids = list(named.client_ids)
+        if twice := [id_ for id_, count in Counter(ids).items() if count > 1]:
+            raise InputError(f"client_ids has the client {twice[0]!r} twice.")
         return Population(ids, size, lambda _, at: dataset_of(named, ids[at]))
     if isinstance(clients, Sequence | np.ndarray):
         lazy = not isinstance(clients, list | tuple)

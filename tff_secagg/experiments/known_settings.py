@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sized
+import hashlib
+import json
+from collections.abc import Hashable, Sequence, Sized
 
 import numpy as np
 import tensorflow_federated as tff
@@ -12,6 +14,7 @@ from tff_secagg.aggregators.compose.calls import comparable
 from tff_secagg.bridge.marks import aggregators_in
 from tff_secagg.data.batches import FreshBatches
 from tff_secagg.experiments.process import Process, State, shapes, weights_of
+from tff_secagg.experiments.rows import stored_id
 from tff_secagg.experiments.store.manifest import describe
 from tff_secagg.experiments.store.state_arrays import named_leaves
 from tff_secagg.processes.fed_buff import BufferedProcess
@@ -46,6 +49,13 @@ def known_settings(
         hparams = named_leaves(process.get_hparams(state))
         known |= {name: str(np.asarray(value)) for name, value in hparams.items()}
     return known
+
+
+def digest_of_ids(ids: Sequence[Hashable]) -> str | None:
+    """Return text that changes with the ids or their order. Indices need none."""
+    if isinstance(ids, range):
+        return None
+    return hashlib.sha256(json.dumps(list(map(stored_id, ids))).encode()).hexdigest()
 
 
 def _aggregators(process: Process) -> list[str]:

@@ -28,9 +28,7 @@ _SHORT_NAMES = [
 ]
 _BOOKKEEPING = re.compile(r"^round_number$|secure_sum_measurements/")
 # Most runs never have these, so they get a column once they happen.
-_RARE_EVENTS = re.compile(
-    r"(^|/)(withheld|wrapped)$|secure_sum_measurements/nonfinite_count$"
-)
+_RARE_EVENTS = re.compile(r"(^|/)withheld$|secure_sum_measurements/nonfinite_count$")
 
 
 def metric_columns(

@@ -33,7 +33,7 @@ from tff_secagg.experiments.cohorts import (
     cohort_source,
     population_of,
 )
-from tff_secagg.experiments.known_settings import known_settings
+from tff_secagg.experiments.known_settings import digest_of_ids, known_settings
 from tff_secagg.experiments.privacy.amplification import (
     amplified_ledger,
     can_be_amplified,
@@ -66,6 +66,7 @@ from tff_secagg.experiments.store.tables import columns_of
 from tff_secagg.experiments.store.upgrades import ALLOW_UNCOVERED, INDEPENDENT_STREAMS
 from tff_secagg.experiments.streams import Streams
 from tff_secagg.processes.fed_buff import BufferedProcess, Buffering
+from tff_secagg.processes.numpy_fed_avg import NumpyFedAvg
 from tff_secagg.protocols import Plaintext
 from tff_secagg.runtime.round_context import RoundContext, in_round
 from tff_secagg.runtime.settings import Settings
@@ -212,6 +213,11 @@ def run_experiment(
     shelf, memory = Shelf(), None
     if client_state is not None:
         memory = ClientMemory(client_state, shelf)
+    if isinstance(process, NumpyFedAvg) and (memory is not None or keras_model_fn):
+        raise InputError(
+            "A process from build_numpy_fed_avg takes neither client_state nor "
+            "keras_model_fn."
+        )
     check_signature(traced_next(process), remembers=memory is not None)
     cost = RoundCost(traced_next(process), privacy, delta, stored)
     amplified = can_be_amplified(cost, sampling_rate)
@@ -229,6 +235,10 @@ def run_experiment(
     if simulation is None:
         # Skipping a small cohort would give away its size.
         simulation = simulate(min_clients=0) if amplified else simulate()
+    if simulation._named_cohort is not None:
+        raise InputError(
+            "run_experiment names its own clients. Call it outside cohort."
+        )
     buffering = process.buffering if isinstance(process, BufferedProcess) else None
     if buffering is not None:
         check_buffered_run(buffering, population, sampling, simulation.settings)
@@ -276,6 +286,9 @@ def run_experiment(
             known = known_settings(process, state, clients, simulation.settings)
             known |= {"seed": seed, "cohort_size": cohort_size}
             known |= {"sampling_rate": sampling_rate}
+            if population is not None and (buffering or cost.separation):
+                # A client's turns are counted by its place among the ids.
+                known["client_ids_sha256"] = digest_of_ids(population.ids)
             if memory is not None:
                 known["client_state"] = digest_of(memory.first)
             recorded = {f"run/{name}": value for name, value in known.items()}

@@ -119,7 +119,13 @@ class Attack:
     def _attackers_among(self, ids: Sequence[Hashable]) -> frozenset[Hashable]:
         """Return who attacks among some clients, of a population that is not known."""
         if self.clients is not None:
-            return frozenset(self.clients)
+            named = frozenset(self.clients)
+            if named and ids and set(map(type, named)).isdisjoint(map(type, ids)):
+                raise InputError(
+                    f"Attack names the client {next(iter(self.clients))!r}, but this "
+                    f"cohort's ids are of another type, such as {ids[0]!r}."
+                )
+            return named
         chances = uniform_by_id(f"attack/{self.seed}", ids)[:, 0]
         return frozenset(itertools.compress(ids, chances < (self.fraction or 0)))
 

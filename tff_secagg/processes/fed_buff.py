@@ -53,7 +53,7 @@ class BufferedProcess(tff.learning.templates.LearningProcess):  # type: ignore[m
 
 
 def _inverse_root(staleness: tf.Tensor) -> tf.Tensor:
-    return 1 / tf.sqrt(1 + staleness)
+    return (1 + staleness) ** -0.5
 
 
 def build_fed_buff(
@@ -147,7 +147,14 @@ def build_fed_buff(
 
     @tensorflow(np.int32)
     def factor_for(staleness: tf.Tensor) -> tf.Tensor:
-        return tf.cast(staleness_weight(tf.cast(staleness, tf.float32)), tf.float32)
+        try:
+            factor = staleness_weight(tf.cast(staleness, tf.float32))
+        except (NotImplementedError, TypeError) as error:
+            raise InputError(
+                "staleness_weight gets a tensor, so write it with operators or "
+                f"TensorFlow's functions, and not with NumPy or math: {error}"
+            ) from None
+        return tf.cast(factor, tf.float32)
 
     @federated(brought_type, hparams_type)
     def train_stale(brought: tff.Value, hparams: tff.Value) -> tff.Value:

@@ -40,6 +40,11 @@ class WeightsLayout:
         """The TFF type of the flat list."""
         return tff.to_type(list(map(tff.TensorType, self._dtypes, self._shapes)))
 
+    @property
+    def integer_names(self) -> list[str]:
+        pairs = zip(self._names, self._dtypes, strict=True)
+        return [name for name, dtype in pairs if dtype.kind == "i"]
+
     def pack(self, arrays: list[Array]) -> object:
         return tree.unflatten_as(self._containers, arrays)
 
@@ -110,14 +115,19 @@ class CheckedFit:
         self._latest: dict[int, tuple[Array, bytes]] = {}
 
     def run_ahead(
-        self, weights: Sequence[Array], client: object, id_: Hashable
-    ) -> list[str]:
-        """Train a client before its turn, and return the names of the metrics."""
-        fitted = self._run(weights, client, id_)
-        copies = [np.array(array) for array in fitted.weights]
-        self._ahead[id_] = fitted._replace(weights=copies)
-        self.names = list(fitted.metrics)
-        return self.names
+        self,
+        weights: Sequence[Array],
+        clients: Sequence[object],
+        ids: Sequence[Hashable],
+    ) -> None:
+        """Train clients before their turns, until one has examples and so metrics."""
+        for position, id_ in enumerate(ids):
+            fitted = self._run(weights, clients[position], id_)
+            copies = [np.array(array) for array in fitted.weights]
+            self._ahead[id_] = fitted._replace(weights=copies)
+            if fitted.examples:
+                self.names = list(fitted.metrics)
+                return
 
     def __call__(
         self, weights: Sequence[Array], client: object, id_: Hashable
@@ -129,13 +139,15 @@ class CheckedFit:
             if self._concurrent:
                 self._check_unshared(fitted.weights)
         names = self.names or []
+        if not fitted.examples:  # It has no say in any mean.
+            return fitted.weights, 0.0, np.zeros(len(names))
         missing = set(names) - set(fitted.metrics)
         others = self.takes_all_metrics and set(fitted.metrics) - set(names)
         if missing or others:
             raise InputError(
                 f"fit returned the metrics {list(fitted.metrics)} for client {id_!r}, "
-                f"but this process averages {names}. Return the same for all clients, "
-                "or give metric_names."
+                f"but this process averages {names}. Return those for every client "
+                "that has examples."
             )
         values = np.array([fitted.metrics[name] for name in names], np.float64)
         return fitted.weights, fitted.examples, values

@@ -101,9 +101,16 @@ def build_numpy_fed_avg(
         )
     layout = WeightsLayout(weights)
     optimizer = checked_server_optimizer(server_optimizer_fn)
-    aggregation = Aggregation(
-        layout.type, model_aggregator, metrics_aggregator, private
-    )
+    try:
+        aggregation = Aggregation(
+            layout.type, model_aggregator, metrics_aggregator, private
+        )
+    except InputError as error:
+        if not layout.integer_names:
+            raise
+        raise InputError(
+            f"{error} The integers are {', '.join(layout.integer_names)}."
+        ) from None
     names = _known_names(metric_names, aggregation.metrics_aggregator)
     concurrent = checks.flag("concurrent", concurrent)
     first = [np.array(one) for one in layout.flatten(weights, "weights")]
@@ -112,6 +119,11 @@ def build_numpy_fed_avg(
 
 def _known_names(given: Iterable[str] | None, aggregator: object) -> list[str] | None:
     """Return the metrics to sum, if that does not depend on ``fit``."""
+    if isinstance(aggregator, NoMetrics | PrivateMetrics) and given:
+        raise InputError(
+            "A private process averages only the metrics that its metrics_aggregator "
+            "names. Give private_metrics(), and leave metric_names out."
+        )
     if isinstance(aggregator, NoMetrics):
         return []
     if isinstance(aggregator, PrivateMetrics):
@@ -177,10 +189,10 @@ class NumpyFedAvg:
             self._takes_all_metrics,
             self._concurrent,
         )
-        if self.computation is None and len(clients):
-            first = context._ids_of(len(clients))[0]
-            self._names = fit.run_ahead(state.weights, clients[0], first)
-            self.computation = self._traced_round(self._names)
+        if self.computation is None:
+            fit.run_ahead(state.weights, clients, context._ids_of(len(clients)))
+            if fit.names is not None:
+                self._names, self.computation = fit.names, self._traced_round(fit.names)
         computation = self.computation or self._traced_round([])
         code = ClientCode(fit, clients, len(self._first), self._concurrent)
         return computation(state, code)

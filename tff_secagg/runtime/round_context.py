@@ -95,8 +95,7 @@ def _checked_ids(name: str, given: Iterable[Hashable]) -> tuple[Hashable, ...]:
         given, Iterable
     ):
         raise InputError(
-            f"{name} must be a list of clients' ids, in the order of their data, not a "
-            f"{type(given).__name__}."
+            f"{name} must be a list of clients' ids, not a {type(given).__name__}."
         )
     ids = tuple(map(as_id, checks.at_most(name, given, limits.CLIENTS)))
     if others := [id_ for id_ in ids if not isinstance(id_, int | str | bytes)]:

@@ -165,14 +165,18 @@ class Simulation(tff.framework.SyncContext, RunsClientCode):  # type: ignore[mis
         finally:
             self._installed.cohorts.pop()
 
+    @property
+    def _named_cohort(self) -> Roster | None:
+        """The roster of this thread's innermost `cohort`, if it is inside one."""
+        return next(reversed(self._installed.cohorts), None)
+
     def _ids_of(self, clients: int) -> Sequence[Hashable]:
         context, _ = open_contexts(self)
         return self._roster(context or self._outside_rounds, clients).ids
 
     def _roster(self, context: RoundContext, clients: int) -> Roster:
-        if not self._installed.cohorts:
+        if (named := self._named_cohort) is None:
             return context.roster_of(clients)
-        named = self._installed.cohorts[-1]
         if clients != len(named.ids):
             raise InputError(
                 f"cohort names {len(named.ids)} clients, but this call has {clients}."
@@ -213,8 +217,7 @@ class Simulation(tff.framework.SyncContext, RunsClientCode):  # type: ignore[mis
         needs_everyone = _needs_every_client(planned, signature.result)
         self._admit(planned, settings, needs_everyone)
         usual_size = settings.default_num_clients
-        if self._installed.cohorts:
-            named = self._installed.cohorts[-1]
+        if (named := self._named_cohort) is not None:
             usual_size, settings = len(named.ids), settings.by_id(named.population)
         clients = arguments.cohort_size(usual_size)
         roster = self._roster(current, clients)

@@ -107,13 +107,14 @@ def summarize(
 
 def _withheld(options: Options, history: pd.DataFrame) -> str | None:
     """Say how many rounds made no update, and why, if any did."""
-    flags = history.filter(["withheld", "wrapped"]).dropna(how="all")
+    flags = history.reindex(columns=["withheld", "wrapped"]) > 0
+    flags = flags[flags.any(axis=1)]
     if flags.empty:
         return None
     causes = []
-    if "wrapped" in flags:
+    if flags["wrapped"].any():
         causes.append("the sum did not fit its ring")
-    if "wrapped" not in flags or flags["wrapped"].isna().any():
+    if not flags["wrapped"].all():
         causes.append("only one client's was left")
         if options.wire_bits:
             causes.append("the step was too coarse")

@@ -161,6 +161,32 @@ def test_a_cap_is_enforced_and_is_all_that_epsilon_counts(tmp_path):
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+def named(ids):
+    rows = tf.data.Dataset.from_tensors(CLIENTS[0][0])
+    return tff.simulation.datasets.ClientData.from_clients_and_tf_fn(
+        ids, lambda _: rows
+    )
+
+
+@pytest.mark.parametrize("kind", ["capped", "correlated"])
+def test_ids_that_would_break_a_cap_are_refused(tmp_path, kind):
+    if kind == "capped":
+        mean = sa.private_mean(2.0, 3, clip=1.0)
+        process = buffered(3, model_aggregator=mean, max_participations=1)
+    else:
+        pattern = {"min_separation": 2, "max_participations": 1}
+        mean = sa.correlated_private_mean(2.0, 3, clip=1.0, **pattern)
+        process = sa.build_fed_avg(model_fn, SGD, model_aggregator=mean)
+    options = {"cohort_size": 3, "out": tmp_path, "resume": True}
+    run(process, named(list("abcdef")), 1, **options)
+    assert "client_ids" not in (tmp_path / "run.json").read_text()
+    with pytest.raises(sa.InputError, match="client_ids_sha256 was"):
+        run(process, named(list("fedcba")), 2, **options)
+    with pytest.raises(sa.InputError, match="client 'a' twice"):
+        run(process, named(list("abcabc")), 2, cohort_size=3)
+    assert len(run(process, named(list("abcdef")), 2, **options).history) == 2
+
+
 def test_correlated_noise_keeps_its_separation(tmp_path):
     pattern = {"min_separation": 3, "max_participations": 3}
     mean = sa.correlated_private_mean(2.0, 3, clip=1.0, **pattern)

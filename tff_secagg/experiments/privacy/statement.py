@@ -159,7 +159,8 @@ def _sampling(ledger: Ledger, kinds: set[type], scope: Scope) -> str:
         return "none: clients take turns, so that their rounds lie apart"
     if ledger.max_participations is not None:
         return (
-            f"none claimed: a client is in at most {ledger.max_participations} rounds"
+            f"none claimed: a client is in at most {ledger.max_participations} rounds, "
+            "and ε also counts any that were lost to a kill or an abort"
         )
     if scope.sampling_rate in (None, 1):
         return "none claimed: a client may be in every round"

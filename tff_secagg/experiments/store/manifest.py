@@ -24,7 +24,10 @@ MODEL, PREPROCESSING = "model.keras", "preprocessing.json"
 EVENTS = "tensorboard/events.out.tfevents.*"
 # The data's digest and paths, and the simulation's settings, which may name clients.
 _SECRET_ENTRIES = {
-    "settings": {"data_sha256", "run/dropout", "run/network", "run/attack"},
+    "settings": {
+        *("data_sha256", "run/client_ids_sha256", "run/client_state"),
+        *("run/dropout", "run/network", "run/attack"),
+    },
     "notes": {"data", "public", "model", "protected_rows"},
 }
 _LIBRARIES = (
@@ -80,8 +83,9 @@ class Manifest:
     def check_settings(self, settings: Mapping[str, object], *, whole: bool) -> None:
         """Raise if the settings, whole or in part, differ from the stored ones."""
         absent = dict.fromkeys(self.settings if whole else ())
-        # A run that did not record its aggregators takes those that it is given.
-        given = {"run/aggregators": settings.get("run/aggregators")}
+        # A run that did not record these takes those that it is given.
+        later = "run/aggregators", "run/client_ids_sha256"
+        given = {name: settings.get(name) for name in later}
         self.check_unchanged(given | self.settings, absent | dict(settings))
 
     def check_unchanged(self, old: JsonObject, new: Mapping[str, object]) -> None:
