@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 NOISED_COLUMNS = (
     r"^test_(accuracy|balanced_accuracy|auc|loss)|^clipping_norm|^noise_std"
+    r"|^expected_error|^wrapped"  # Of a ring, from its noisy sum.
 )
 NOISED_LINES = "Held-out accuracy", "Balanced accuracy", "AUC", "volunteer-"
 VICTIM = 20  # Protected under each declaration below, before and after its change.

@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 import tff_secagg as sa
 from tff_secagg.experiments.store.folder import RunFolder
+from tff_secagg.experiments.store.shelf import Shelf
 
 F, DELTA = np.float32, 1e-5
 MEAN = sa.private_mean(1.0, 5, clip=1.0)
@@ -201,7 +202,7 @@ def test_a_first_version_run_resumes_whatever_it_listed(process, tmp_path, liste
             del row["epsilon"]
     folder.clear()
     folder.begin(settings, {}, saved, private=False)
-    folder.save_checkpoint(saved.arrays)
+    folder.save_checkpoint(saved.arrays, Shelf())
     del settings["run/independent_streams"]
     figure = {"delta": DELTA, "epsilon_of_a_round": "2.16572"}
     settings["run/privacy"] = listed and figure

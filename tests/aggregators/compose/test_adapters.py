@@ -68,7 +68,10 @@ def test_without_a_bound_it_is_refused(factory):
             "<norm=<>,inner=<float32>>",
         ),
         (sa.private_mean(1, 100), "<norm=float32,inner=<>>"),
-        (sa.distributed_private_mean(1, 20, clip=1), "<norm=<>,inner=<<>,int64[2]>>"),
+        (
+            sa.distributed_private_mean(1, 20, clip=1),
+            "<norm=<>,inner=<seed=int64[2],signal=float64>>",
+        ),
     ],
     ids=repr,
 )
