@@ -30,7 +30,7 @@ def test_named_draws_are_swapped(fixed_key, monkeypatch, optimize, nested):
 
     def draws(like):
         skellam = noise.add_skellam(tf.cast(like, tf.int64), 200.0)
-        return noise.gaussian(like), noise.integers(like, 1000), skellam
+        return noise.gaussian(like), noise.integers(tf.shape(like), 1000), skellam
 
     traced = tf.function(draws) if nested else draws
     computation = tff.tensorflow.computation(lambda x: traced(x), (np.float32, [2, 3]))

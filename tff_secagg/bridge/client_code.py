@@ -15,8 +15,10 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-# From a client's download, its data and its id to its member of the argument.
-ClientFunction = Callable[[list[NDArray[np.generic]], object, Hashable], object]
+_Arrays = list[NDArray[np.generic]]
+# From a client's download, its data and its id to the tensors of its member of the
+# argument. It must check their dtypes and shapes itself.
+ClientFunction = Callable[[_Arrays, object, Hashable], _Arrays]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,10 +69,9 @@ def to_tensor(value: Value) -> tf.Tensor:
 
 def _copied(array: Array) -> tf.Tensor:
     """Copy an array. tf.constant does so twice, after a dispatch that is slower yet."""
-    own = _aligned_copy(array) if array.nbytes >= _WORTH_ALIGNING else array.copy()
     eager = context.context()
     eager.ensure_initialized()
-    return EagerTensor(own, eager.device_name, _dtype_number(array.dtype))
+    return EagerTensor(copy_of(array), eager.device_name, _dtype_number(array.dtype))
 
 
 @functools.cache
@@ -80,9 +79,9 @@ def _dtype_number(dtype: DType) -> int:
     return int(tf.as_dtype(dtype).as_datatype_enum)
 
 
-def _aligned_copy(array: Array) -> Array:
+def copy_of(array: Array) -> Array:
     """Return a copy whose memory TensorFlow can take over."""
-    if array.dtype == object:
+    if array.nbytes < _WORTH_ALIGNING or array.dtype == object:
         return array.copy()
     room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT

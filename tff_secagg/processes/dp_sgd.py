@@ -81,7 +81,7 @@ class RowGradients:
         size = sum(v.shape.num_elements() for v in model.trainable_variables)
 
         def add_batch(total: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-            draws = noise.integers(tf.range(tf.shape(batch["y"])[0]), _DRAW_LIMIT)
+            draws = noise.integers(tf.shape(batch["y"])[:1], _DRAW_LIMIT)
             chosen = tf.where(draws < math.floor(self.rate * _DRAW_LIMIT))[:, 0]
             x, y = tf.gather(batch["x"], chosen), tf.gather(batch["y"], chosen)
             return tf.cond(

@@ -131,7 +131,7 @@ class CheckedFit:
 
     def __call__(
         self, weights: Sequence[Array], client: object, id_: Hashable
-    ) -> object:
+    ) -> list[Array]:
         """Return a client's new weights, its examples and its metrics' values."""
         fitted = self._ahead.pop(id_, None)
         if fitted is None:
@@ -140,7 +140,7 @@ class CheckedFit:
                 self._check_unshared(fitted.weights)
         names = self.names or []
         if not fitted.examples:  # It has no say in any mean.
-            return fitted.weights, 0.0, np.zeros(len(names))
+            return [*fitted.weights, np.zeros(()), np.zeros(len(names))]
         missing = set(names) - set(fitted.metrics)
         others = self.takes_all_metrics and set(fitted.metrics) - set(names)
         if missing or others:
@@ -150,7 +150,7 @@ class CheckedFit:
                 "that has examples."
             )
         values = np.array([fitted.metrics[name] for name in names], np.float64)
-        return fitted.weights, fitted.examples, values
+        return [*fitted.weights, np.array(fitted.examples), values]
 
     def _run(self, weights: Sequence[Array], client: object, id_: Hashable) -> Fitted:
         own = self._layout.pack([np.array(array) for array in weights])

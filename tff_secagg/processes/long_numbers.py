@@ -116,7 +116,7 @@ def with_masked_carries(digits: tf.Tensor) -> tf.Tensor:
     """
     # Borrowing at least this much outweighs what a digit lends to the one below.
     least = 2 ** (_MASK_BITS - _DIGIT_BITS + 1)
-    return _borrowed(digits, least + noise.integers(digits, 2**_MASK_BITS))
+    return _borrowed(digits, least + noise.integers(tf.shape(digits), 2**_MASK_BITS))
 
 
 def _borrowed(digits: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:

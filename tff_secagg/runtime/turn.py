@@ -26,7 +26,6 @@ from tff_secagg.executor.program import Program, Values
 from tff_secagg.executor.runner import Runner
 from tff_secagg.executor.tensors import Array, Value
 from tff_secagg.frontend.arguments import ClientValues
-from tff_secagg.frontend.values import to_tensors
 from tff_secagg.network import ClientGroup, Report
 from tff_secagg.network.attack import Attack
 from tff_secagg.plan.nodes import Slot
@@ -218,11 +217,9 @@ class Turn(Runner):
             if values.code is None:
                 return values.load(self.client, as_slices)
             data = values.members[self.client]
-        return self._computed(values, values.code, data)
+        return self._computed(values.code, data)
 
-    def _computed(
-        self, values: ClientValues, code: ClientCode, data: object
-    ) -> list[tf.Tensor]:
+    def _computed(self, code: ClientCode, data: object) -> list[Value]:
         """Run the user's code on this client's data, and on what it has downloaded."""
         inputs = self.stage_data.inputs
         slots = inputs.server_arguments[: code.downloads]
@@ -230,7 +227,7 @@ class Turn(Runner):
         # The copy is made inside the lock, since the next client may reuse the arrays.
         with nullcontext() if code.concurrent else building.alone():
             member = code.function(downloaded, data, inputs.ids[self.client])
-            return to_tensors(member, values.member_type, values.path)
+            return list(map(tensors.copy_of, member))
 
     def select(
         self,

@@ -6,6 +6,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_secagg as sa
+from tff_secagg.crypto import noise
 
 F = np.float32
 METRICS = tff.FederatedType(OrderedDict(loss=[F, F], examples=np.int64), tff.CLIENTS)
@@ -60,6 +61,41 @@ def test_bounds_by_name():
     assert (metrics["loss"], metrics["examples"]) == (1.5, 4)
     with pytest.raises(sa.InputError, match="bound"):
         run(2, 100)
+
+
+def test_scalars_sent_as_one_vector_come_back_in_their_places(monkeypatch):
+    random = np.random.default_rng(0)
+
+    def metrics():
+        return OrderedDict(
+            a=[F(random.normal()), random.normal(size=3).astype(F)],
+            count=np.int32(random.integers(100)),
+            bounded=[F(random.uniform()), F(random.uniform())],
+            b=[np.float64(random.normal()), F(random.normal())],
+        )
+
+    clients = [metrics() for _ in range(4)]
+    specs = tf.nest.map_structure(
+        lambda one: tff.TensorType(one.dtype, one.shape), clients[0]
+    )
+    summed = sa.secure_metrics({"bounded": 1})(lambda totals: totals)
+    computation = tff.federated_computation(
+        lambda given: summed(given), tff.FederatedType(specs, tff.CLIENTS)
+    )
+    draws, integers = [], noise.integers
+    monkeypatch.setattr(
+        noise, "integers", lambda n, limit: draws.append(n) or integers(n, limit)
+    )
+    with sa.simulate():
+        totals = computation(clients)
+
+    for name in clients[0]:
+        columns = zip(*(tf.nest.flatten(one[name]) for one in clients), strict=True)
+        for total, column in zip(tf.nest.flatten(totals[name]), columns, strict=True):
+            assert total.dtype == column[0].dtype
+            np.testing.assert_allclose(total, np.sum(column, 0), atol=1e-6)
+    # One draw of carry masks each for the vector, the bounded and the other scalars.
+    assert len(draws) == 3 * len(clients)
 
 
 def test_wrong_names_are_refused():

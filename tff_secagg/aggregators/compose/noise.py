@@ -18,10 +18,10 @@ def fresh_seed() -> Tensor:
     return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int64)
 
 
-def integers(like: Tensor, limit: int) -> Tensor:
+def integers(shape: Tensor, limit: int) -> Tensor:
     """Return uniform int64 from 0 to ``limit - 1``."""
     return tf.raw_ops.StatelessRandomUniformInt(
-        shape=tf.shape(like),
+        shape=shape,
         seed=fresh_seed(),
         minval=tf.constant(0, tf.int64),
         maxval=tf.constant(limit, tf.int64),

@@ -148,12 +148,14 @@ class FloatCode:
             return [to_integers(tensor, factor / self.step, rounding, self._offset)]
         # From the top down. Each digit is rounded, so the rest may have either sign.
         rest = rounding(tensors.times(tensor, factor / self.step))
+        # One draw for all digits, since each call of the sampler has a fixed cost.
+        shape = tf.concat([[len(self._digits)], tf.shape(rest)], 0)
+        masks = tf.unstack(noise.integers(shape, 2**_MASK_BITS - 1), len(self._digits))
         added, integers = self._offset, []
-        for at, bits in enumerate(self._digits):
+        for at, (bits, mask) in enumerate(zip(self._digits, masks, strict=True)):
             unit = 2.0 ** sum(self._digits[at:])
             digit = tf.math.rint(rest * (1 / unit))
             rest -= digit * unit
-            mask = noise.integers(digit, 2**_MASK_BITS - 1)
             integers.append(tf.cast(digit, tf.int64) + (added + 2**_MASK_BITS) - mask)
             added = mask * 2**bits + 2 ** (bits - 1)
         return [*integers, tf.cast(rest, tf.int64) + added]

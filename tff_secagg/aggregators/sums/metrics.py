@@ -9,7 +9,7 @@ in the accuracy.
 from __future__ import annotations
 
 import dataclasses
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -224,7 +224,8 @@ class _MetricsSum(Sum):
     bound: float | Mapping[str, float] | None
     leaves_out: bool = True
 
-    def _sum_for(self, metrics_type: Type) -> FixedPointSum:
+    def _bounds(self, metrics_type: Type) -> list[float]:
+        """Return the bound of each tensor."""
         given: Mapping[str, float] = {}
         if isinstance(self.bound, Mapping):
             given = self.bound
@@ -236,23 +237,19 @@ class _MetricsSum(Sum):
             for dtype in tensors.dtypes(metric):
                 widest = _ANY_FLOAT if dtype.is_floating else MAX_INTEGER
                 bounds.append(given.get(name) or widest)
-        bits = _BITS if _ANY_FLOAT in bounds else MAX_BITS
-        return FixedPointSum(bounds, precise=True, clips=False, precise_bits=bits)
+        return bounds
 
     def build(self, known: Known) -> Built:
-        dtypes = tensors.dtypes(known.value_type)
-        # As float64, since the sum of a diverging loss may pass the largest float32.
-        flat_type = tff.StructType(
-            [
-                tff.TensorType(np.float64, leaf.shape) if dtype.is_floating else leaf
-                for leaf, dtype in zip(
-                    tensors.leaves(known.value_type), dtypes, strict=True
-                )
-            ]
-        )
-        total = self._sum_for(known.value_type).build(
-            dataclasses.replace(known, value_type=flat_type, finite=True)
-        )
+        leaves = tensors.leaves(known.value_type)
+        bounds = self._bounds(known.value_type)
+        bundles = _bundles(leaves, bounds)
+        flat_type = tff.StructType([_sent_type(leaves, bundle) for bundle in bundles])
+        total = FixedPointSum(
+            [bounds[bundle[0]] for bundle in bundles],
+            precise=True,
+            clips=False,
+            precise_bits=_BITS if _ANY_FLOAT in bounds else MAX_BITS,
+        ).build(dataclasses.replace(known, value_type=flat_type, finite=True))
 
         def screen(metrics: Struct) -> object:
             groups = [tensors.leaves(metric) for metric in metrics]
@@ -268,7 +265,8 @@ class _MetricsSum(Sum):
                 has_data = tf.reduce_any(tensors.leaves(metrics["num_examples"])[0] > 0)
             broken = [~usable for usable in finite]
             counted = [usable & has_data for usable in finite]
-            return cleaned, [
+            sent = [tensors.joined([cleaned[at] for at in one]) for one in bundles]
+            return sent, [
                 tensors.as_count(tensors.any_of(broken)),
                 tensors.as_count(broken),
                 tensors.as_count(counted),
@@ -277,7 +275,11 @@ class _MetricsSum(Sum):
 
         def finish(totals: Struct, counts: Struct) -> object:
             nonfinite, *by_metric, minimum = counts
-            sums, released = iter(totals), []
+            by_position: dict[int, Tensor] = {}
+            for bundle, summed in zip(bundles, totals, strict=True):
+                parts = tf.unstack(summed) if len(bundle) > 1 else [summed]
+                by_position.update(zip(bundle, parts, strict=True))
+            sums, released = (by_position[at] for at in range(len(leaves))), []
             for metric, broken, count in zip(
                 known.value_type, *map(tf.unstack, by_metric), strict=True
             ):
@@ -299,6 +301,29 @@ class _MetricsSum(Sum):
             return Output(output.state, result, {"nonfinite_count": nonfinite})
 
         return Built(total.initialize, next_fn)
+
+
+def _bundles(leaves: list[Type], bounds: list[float]) -> list[list[int]]:
+    """Return the positions of the tensors that are sent as one.
+
+    Those are the float scalars of one bound. A float takes several integer tensors,
+    and each has a fixed cost in a client's turn.
+    """
+    alone, scalars = [], defaultdict[float, list[int]](list)
+    for at, (leaf, bound) in enumerate(zip(leaves, bounds, strict=True)):
+        if leaf.shape == () and tf.as_dtype(leaf.dtype).is_floating:
+            scalars[bound].append(at)
+        else:
+            alone.append([at])
+    return [*scalars.values(), *alone]
+
+
+def _sent_type(leaves: list[Type], bundle: list[int]) -> Type:
+    first = leaves[bundle[0]]
+    if not tf.as_dtype(first.dtype).is_floating:
+        return first
+    # As float64, since the sum of a diverging loss may pass the largest float32.
+    return tff.TensorType(np.float64, [len(bundle)] if bundle[1:] else first.shape)
 
 
 def _widened(tensor: Tensor) -> Tensor:
