@@ -97,7 +97,13 @@ ROWS = [
     row("secure_mean", sa.secure_mean(), mean, 1e-8),
     row("secure_mean(bound=1)", sa.secure_mean(bound=1), mean, 1e-8),
     row("robust_mean", sa.robust_mean(), clipped_mean, 1e-6),
-    row("robust_mean(wire_bits=16)", sa.robust_mean(wire_bits=16), clipped_mean, 1e-3),
+    row(
+        "robust_mean(wire_bits=16)",
+        # A first round is timed, whose step is a guess from these two.
+        sa.robust_mean(wire_bits=16, expected_clients=CLIENTS, max_weight=1),
+        clipped_mean,
+        1e-4,
+    ),
     row("mean_factory", sa.mean_factory(), mean, 1e-6),
     row("fixed_point_sum(1)", sa.fixed_point_sum(1), total, 1e-6),
     row(
