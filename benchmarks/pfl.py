@@ -82,10 +82,11 @@ def main() -> None:
                     own_loss = training(output.metrics)["loss"]
                     np.testing.assert_allclose(own_loss, loss, rtol=1e-5)
     other = statistics.median(theirs[1:])
-    save("pfl", {"ours": statistics.median(ours[STOCK][1:]), "peer": other})
+    medians = {name: statistics.median(times[1:]) for name, times in ours.items()}
+    save("pfl", {"ours": medians, "peer": other})
     print("| Work | Ours | pfl | Faster by | Middle 80% |\n|---|--:|--:|--:|--:|")
     for name, times in ours.items():
-        own = statistics.median(times[1:])
+        own = medians[name]
         low, high = np.percentile(np.divide(theirs[1:], times[1:]), [10, 90])
         print(
             f"| {name}, {CLIENTS} clients | {own:.3f} s | {other:.3f} s "

@@ -33,7 +33,7 @@ def main() -> None:
     pairwise = json.loads((FOLDER / "pairwise.json").read_text())
     pfl = json.loads((FOLDER / "pfl.json").read_text())
     figure = Figure(figsize=(9, 10), layout="constrained")
-    top, bare, middle, bottom = figure.subplots(4, height_ratios=[9, 2, 1, 3])
+    top, bare, middle, bottom = figure.subplots(4, height_ratios=[9, 2, 2, 3])
     peers = {
         "tff": (top, "TFF, no secrecy"),
         "plaintext": (top, "Plaintext"),
@@ -50,9 +50,15 @@ def main() -> None:
                 "seconds per round",
             )
     bare.set_xlim(0, 1.7 * bare.get_xlim()[1])  # Room for the legend.
-    same = ["Stock secure FedAvg, 784-128-10, 50 clients"], [pfl["ours"]], [pfl["peer"]]
-    draw(middle, *same, "pfl-research, no secrecy", "seconds per round")
-    middle.set_xlim(0, 2.5 * max(pfl.values()))  # Room for the legend.
+    draw(
+        middle,
+        [name.replace("`", "") + ", 50 clients" for name in pfl["ours"]],
+        list(pfl["ours"].values()),
+        [pfl["peer"]] * len(pfl["ours"]),
+        "pfl-research, no secrecy",
+        "seconds per round",
+    )
+    middle.set_xlim(0, 2.3 * middle.get_xlim()[1])  # Room for the legend.
     title = "Pairwise, {clients} × {length:,}, {dropouts} drop"
     draw(
         bottom,
