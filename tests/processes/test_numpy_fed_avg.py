@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import os
 import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -105,12 +106,35 @@ def test_one_shared_model_is_refused_unless_clients_take_turns():
 
     options = {"metric_names": [], "model_aggregator": sa.secure_mean()}
     build = functools.partial(sa.build_numpy_fed_avg, weights=model, **options)
-    racing = build(functools.partial(shared, wait=True))
+    racing = build(functools.partial(shared, wait=True), concurrent=True)
     careful = build(functools.partial(shared, wait=False), concurrent=False)
     with pytest.raises(sa.InputError, match="concurrent=False"):
         run(racing, range(9), 1)
     weights = careful.get_model_weights(run(careful, range(9), 1).state)
     np.testing.assert_allclose(weights, 0.04, rtol=1e-5)
+
+
+class Model:
+    def train(self, weights, target):
+        self.weights = weights + target
+        time.sleep(0.005)  # Another thread would now overwrite them.
+        return self.weights.copy(), 1, {"error": abs(self.weights[0] - target)}
+
+
+@pytest.mark.parametrize("holder", ["fit", "clients"])
+def test_by_default_a_shared_model_gives_each_client_its_own_update(holder):
+    model, targets = Model(), np.arange(8) / 100
+    function, data = model.train, targets
+    if holder == "clients":
+        data = [(model, target) for target in targets]
+
+        def function(weights, client):
+            return client[0].train(weights, client[1])
+
+    process = sa.build_numpy_fed_avg(function, np.zeros(2))
+    result = run(process, data, 1)
+    assert result.history.train_error[0] == 0
+    np.testing.assert_allclose(result.state.weights[0], 0.035, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

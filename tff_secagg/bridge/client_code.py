@@ -28,7 +28,7 @@ class ClientCode:
     Attributes:
         downloads: The function gets so many of the first tensors of the call's
             argument, as they arrived. The computation must broadcast them.
-        concurrent: Whether it may run on several threads at once.
+        concurrent: Whether to spread the clients over this process's threads.
     """
 
     function: ClientFunction

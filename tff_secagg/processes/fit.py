@@ -13,12 +13,14 @@ import tree
 from numpy.typing import NDArray
 
 from tff_secagg.errors import ExecutionError, InputError
+from tff_secagg.processes.sharing import may_share
 
 Array: TypeAlias = NDArray[np.generic]
 Fit: TypeAlias = Callable[..., tuple[object, float, Mapping[str, float]]]
 
 EXAMPLES = "num_examples"  # The metric that the process adds by itself.
 _SAMPLED_VALUES = 64
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class WeightsLayout:
@@ -106,7 +108,7 @@ class CheckedFit:
         layout: WeightsLayout,
         names: list[str] | None,
         takes_all_metrics: bool,
-        concurrent: bool,
+        concurrent: bool | None,
     ) -> None:
         self._fit, self._layout, self._concurrent = fit, layout, concurrent
         self.names, self.takes_all_metrics = names, takes_all_metrics
@@ -122,9 +124,7 @@ class CheckedFit:
     ) -> None:
         """Train clients before their turns, until one has examples and so metrics."""
         for position, id_ in enumerate(ids):
-            fitted = self._run(weights, clients[position], id_)
-            copies = [np.array(array) for array in fitted.weights]
-            self._ahead[id_] = fitted._replace(weights=copies)
+            fitted = self._ahead[id_] = self._run_alone(weights, clients[position], id_)
             if fitted.examples:
                 self.names = list(fitted.metrics)
                 return
@@ -133,11 +133,13 @@ class CheckedFit:
         self, weights: Sequence[Array], client: object, id_: Hashable
     ) -> list[Array]:
         """Return a client's new weights, its examples and its metrics' values."""
-        fitted = self._ahead.pop(id_, None)
-        if fitted is None:
+        if id_ in self._ahead:
+            fitted = self._ahead.pop(id_)
+        elif self._takes_turns(client):
+            fitted = self._run_alone(weights, client, id_)
+        else:
             fitted = self._run(weights, client, id_)
-            if self._concurrent:
-                self._check_unshared(fitted.weights)
+            self._check_unshared(fitted.weights)
         names = self.names or []
         if not fitted.examples:  # It has no say in any mean.
             return [*fitted.weights, np.zeros(()), np.zeros(len(names))]
@@ -151,6 +153,25 @@ class CheckedFit:
             )
         values = np.array([fitted.metrics[name] for name in names], np.float64)
         return [*fitted.weights, np.array(fitted.examples), values]
+
+    def decide_on_threads(self) -> bool:
+        """Tell whether ``fit`` may run on several threads in this round."""
+        if self._concurrent is None and may_share(self._fit, owns_arrays=False):
+            self._concurrent = False
+        return self._concurrent is not False
+
+    def _takes_turns(self, client: object) -> bool:
+        if self._concurrent is None:  # Its data may hold a model, too.
+            return may_share(client, owns_arrays=True)
+        return not self._concurrent
+
+    def _run_alone(
+        self, weights: Sequence[Array], client: object, id_: Hashable
+    ) -> Fitted:
+        with _ONE_AT_A_TIME:
+            fitted = self._run(weights, client, id_)
+            # The next client may train in the same arrays.
+            return fitted._replace(weights=[np.array(one) for one in fitted.weights])
 
     def _run(self, weights: Sequence[Array], client: object, id_: Hashable) -> Fitted:
         own = self._layout.pack([np.array(array) for array in weights])

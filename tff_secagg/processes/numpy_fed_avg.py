@@ -53,15 +53,15 @@ def build_numpy_fed_avg(
     metrics_aggregator: MetricsAggregatorFn | None = None,
     private: bool | None = None,
     metric_names: Iterable[str] | None = None,
-    concurrent: bool = True,
+    concurrent: bool | None = None,
 ) -> NumpyFedAvg:
     """Build FedAvg around a training function of your own, in any library.
 
     Args:
         fit: ``fit(weights, client)`` trains on one client's data, which may be any
             object. It returns the new weights, the number of examples, and a dict of
-            numbers such as the mean loss. It runs once for each client in a round, on
-            several threads at once, and may change the arrays that it gets.
+            numbers such as the mean loss. It runs once for each client in a round, and
+            may change the arrays that it gets.
         weights: The first weights: a list or dict of arrays, or one array. Integer
             arrays move by their mean change, and not by the optimizer.
         server_optimizer_fn: As for `build_fed_avg`.
@@ -70,8 +70,8 @@ def build_numpy_fed_avg(
         private: Likewise.
         metric_names: The metrics to average. By default they are all that ``fit``
             returns, which its very first call tells. That call runs in this process.
-        concurrent: False runs ``fit`` for one client at a time in each process, so
-            that all may share one model.
+        concurrent: Whether ``fit`` runs on several threads at once. By default it does,
+            unless it or a client's data reaches what may be a shared model.
 
     Returns:
         A process for `simulate` and `run_experiment`, with ``initialize``, ``next``,
@@ -112,7 +112,8 @@ def build_numpy_fed_avg(
             f"{error} The integers are {', '.join(layout.integer_names)}."
         ) from None
     names = _known_names(metric_names, aggregation.metrics_aggregator)
-    concurrent = checks.flag("concurrent", concurrent)
+    if concurrent is not None:
+        concurrent = checks.flag("concurrent", concurrent)
     first = [np.array(one) for one in layout.flatten(weights, "weights")]
     return NumpyFedAvg(fit, layout, first, optimizer, aggregation, names, concurrent)
 
@@ -152,7 +153,7 @@ class NumpyFedAvg:
         optimizer: Optimizer,
         aggregation: Aggregation,
         names: list[str] | None,
-        concurrent: bool,
+        concurrent: bool | None,
     ) -> None:
         self._fit, self._layout, self._first = fit, layout, first
         self._optimizer, self._aggregation = optimizer, aggregation
@@ -194,7 +195,7 @@ class NumpyFedAvg:
             if fit.names is not None:
                 self._names, self.computation = fit.names, self._traced_round(fit.names)
         computation = self.computation or self._traced_round([])
-        code = ClientCode(fit, clients, len(self._first), self._concurrent)
+        code = ClientCode(fit, clients, len(self._first), fit.decide_on_threads())
         return computation(state, code)
 
     def get_model_weights(self, state: NumpyState) -> object:

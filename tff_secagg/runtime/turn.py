@@ -224,10 +224,8 @@ class Turn(Runner):
         inputs = self.stage_data.inputs
         slots = inputs.server_arguments[: code.downloads]
         downloaded = [tensors.as_array(self.values[slot]) for slot in slots]
-        # The copy is made inside the lock, since the next client may reuse the arrays.
-        with nullcontext() if code.concurrent else building.alone():
-            member = code.function(downloaded, data, inputs.ids[self.client])
-            return list(map(tensors.copy_of, member))
+        member = code.function(downloaded, data, inputs.ids[self.client])
+        return list(map(tensors.copy_of, member))
 
     def select(
         self,
