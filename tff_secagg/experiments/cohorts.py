@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -24,7 +23,7 @@ from tff_secagg.experiments.client_data import dataset_of
 from tff_secagg.experiments.streams import Purpose, Streams
 from tff_secagg.runtime.round_context import Roster
 from tff_secagg.support import limits
-from tff_secagg.support.checks import whole_number
+from tff_secagg.support.checks import distinct_clients, whole_number
 
 if TYPE_CHECKING:
     import tensorflow_federated as tff
@@ -218,8 +217,7 @@ def population_of(clients: Clients, sampling: Sampling) -> Population | None:
     if hasattr(clients, "client_ids"):
         named: tff.simulation.datasets.ClientData = clients
         ids = list(named.client_ids)
-        if twice := [id_ for id_, count in Counter(ids).items() if count > 1]:
-            raise InputError(f"client_ids has the client {twice[0]!r} twice.")
+        distinct_clients("client_ids", ids)
         return Population(ids, size, lambda _, at: dataset_of(named, ids[at]))
     if isinstance(clients, Sequence | np.ndarray):
         lazy = not isinstance(clients, list | tuple)

@@ -103,8 +103,7 @@ def _checked_ids(name: str, given: Iterable[Hashable]) -> tuple[Hashable, ...]:
             f"Each of {name} must be a whole number or text, not a "
             f"{type(others[0]).__name__}."
         )
-    if twice := [id_ for id_, count in Counter(ids).items() if count > 1]:
-        raise InputError(f"{name} has the client {twice[0]!r} twice.")
+    checks.distinct_clients(name, ids)
     return ids
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Sized
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sized
 from typing import TypeVar
 
 import numpy as np
@@ -94,6 +95,12 @@ def at_most(name: str, items: Iterable[_Item], most: int) -> list[_Item]:
         if len(listed) <= most:
             return listed
     raise InputError(f"{name} must have at most {most:,} entries.")
+
+
+def distinct_clients(name: str, ids: Iterable[Hashable]) -> None:
+    """Check that no client's id is there twice."""
+    if twice := [id_ for id_, count in Counter(ids).items() if count > 1]:
+        raise InputError(f"{name} has the client {twice[0]!r} twice.")
 
 
 def flag(name: str, value: object) -> bool:
